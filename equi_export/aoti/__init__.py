@@ -1,0 +1,1 @@
+"""Export: trace, rewrite, compile, verify."""

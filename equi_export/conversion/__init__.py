@@ -1,0 +1,1 @@
+"""Swapping cuEquivariance, e3nn and MACE modules for ours."""

@@ -1,0 +1,1 @@
+"""Evaluation of polynomials: the ATen backend, generated kernels and their torch ops."""

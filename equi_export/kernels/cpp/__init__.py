@@ -1,0 +1,1 @@
+"""The C++ dialect: source, compile cache and launch."""

@@ -1,0 +1,94 @@
+"""Compiling C++ source into the cache."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from equi_export.kernels.cache import cache_directory, publish
+
+_FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-fPIC", "-ffp-contract=fast", "-w")
+_DIGEST_BYTES = 32
+
+
+class CompilerError(RuntimeError):
+    """The C++ compiler is missing or failed."""
+
+
+def _command() -> tuple[str, ...]:
+    return tuple(shlex.split(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")))
+
+
+def _target_flag() -> str:
+    return "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+
+
+def missing_compiler() -> str | None:
+    """Why no kernel can be compiled here, or None if one can."""
+    return _probe(_command())[1]
+
+
+@functools.cache
+def _probe(command: tuple[str, ...]) -> tuple[str, str | None]:
+    """The compiler's predefined macros, which give its version and the CPU's features; or a complaint."""
+    try:
+        return _run([*command, _target_flag(), "-x", "c++", "-dM", "-E", os.devnull]), None
+    except CompilerError as error:
+        return "", (
+            f"no working C++ compiler was found ({error}). Install one (`apt install g++`, "
+            "`dnf install gcc-c++` or `conda install cxx-compiler`), or name yours in $CXX"
+        )
+
+
+def _run(command: Sequence[str]) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    except OSError as error:
+        raise CompilerError(f"cannot run {command[0]}: {error.strerror}") from error
+    if done.returncode:
+        raise CompilerError(f"{shlex.join(command)} failed:\n{done.stderr[-4000:]}")
+    return done.stdout
+
+
+def compile_object(source: str, flags: Sequence[str] = ()) -> Path:
+    return _build(source.encode(), "source.cpp", ".o", [*_FLAGS, _target_flag(), *flags, "-c"])
+
+
+def compile_library(source: str, flags: Sequence[str] = ()) -> Path:
+    """A shared library, linked from the same object file that an export would embed."""
+    return _build(compile_object(source, flags).read_bytes()[:-_DIGEST_BYTES], "object.o", ".so", ["-shared"])
+
+
+def link_archive(objects: Sequence[Path], archive: Path) -> None:
+    _run([os.environ.get("AR") or "ar", "rcs", str(archive), *map(str, objects)])
+
+
+def _build(content: bytes, name: str, suffix: str, flags: Sequence[str]) -> Path:
+    command = _command()
+    macros, complaint = _probe(command)
+    if complaint:
+        raise CompilerError(complaint)
+    key = hashlib.sha256(repr((command, sorted(macros.splitlines()), flags)).encode() + content).hexdigest()
+    entry = cache_directory() / (key[:32] + suffix)
+    if not _intact(entry):
+        with tempfile.TemporaryDirectory(prefix="equi_export-") as folder:
+            source, built = Path(folder, name), Path(folder, "built" + suffix)
+            source.write_bytes(content)
+            _run([*command, *flags, str(source), "-o", str(built)])
+            binary = built.read_bytes()
+        # Linkers and loaders ignore trailing bytes, so an entry can carry its own checksum.
+        publish(entry, binary + hashlib.sha256(binary).digest())
+    return entry
+
+
+def _intact(entry: Path) -> bool:
+    content = entry.read_bytes() if entry.exists() else b""
+    return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]

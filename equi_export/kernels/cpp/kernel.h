@@ -1,0 +1,46 @@
+// What a generated kernel and the runtime know of each other.
+#include <stdint.h>
+
+namespace equi_export {
+
+constexpr int64_t PER_ROW = -1, SHARED = -2;
+
+struct Operand {
+  int64_t size;
+  int64_t addressing;  // PER_ROW, SHARED or the number of an index
+};
+
+// Rows are visited in the order `order`, and `targets` and `groups` follow that order.
+struct Job {
+  const void* const* inputs;
+  const int64_t* const* indices;
+  void* const* outputs;
+  void* const* const* targets;  // for a summed output: the row that each visit adds to
+  const int64_t* order;
+  const int64_t* groups;
+};
+
+struct Kernel {
+  int64_t element_bytes, num_inputs, num_outputs;
+  const Operand* operands;  // inputs, then outputs
+  int64_t group;            // the addressing that rows are grouped by
+  int64_t work;             // multiply-adds for one row
+  void (*run)(const Job& job, int64_t begin, int64_t end);
+};
+
+using Task = void (*)(int64_t begin, int64_t end, void* context);
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, Task task, void* context);
+
+struct Arguments {
+  int64_t rows;
+  void* const* operands;  // contiguous; inputs, then outputs
+  const int64_t* operand_rows;
+  const int64_t* const* indices;
+  int64_t threads;
+  ParallelFor parallel_for;
+};
+
+// Throws std::out_of_range, before it touches any operand, if an index is bad.
+void launch(const Kernel& kernel, const Arguments& arguments);
+
+}  // namespace equi_export

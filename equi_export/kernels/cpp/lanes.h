@@ -1,0 +1,78 @@
+// Vectors over channels, as wide as the target CPU allows. Follows kernel.h.
+#define EQUI_INLINE inline __attribute__((always_inline))
+
+namespace equi_export {
+
+#if defined(__AVX512F__)
+constexpr int VECTOR_BYTES = 64;
+#elif defined(__AVX__)
+constexpr int VECTOR_BYTES = 32;
+#else
+constexpr int VECTOR_BYTES = 16;
+#endif
+
+constexpr int lane_count(int channels, int widest) {
+  return widest <= channels ? widest : lane_count(channels, widest / 2);
+}
+
+// One tile of channels. A last, partial tile moves back to end at the last channel, and the lanes
+// that it shares with its neighbour are masked. So no access ever leaves a segment.
+template <class T, int CHANNELS>
+struct Lanes {
+  static constexpr int WIDTH = lane_count(CHANNELS, VECTOR_BYTES / sizeof(T));
+  typedef T Vector __attribute__((vector_size(WIDTH * sizeof(T))));
+  typedef T Unaligned __attribute__((vector_size(WIDTH * sizeof(T)), aligned(sizeof(T))));
+
+  int64_t first;
+  Vector fresh;  // positive in the lanes that this tile answers for
+
+  EQUI_INLINE explicit Lanes(int64_t tile) : first(tile + WIDTH > CHANNELS ? CHANNELS - WIDTH : tile), fresh{} {
+    if (CHANNELS % WIDTH)
+      for (int i = 0; i < WIDTH; ++i) fresh[i] = T(first + i - tile + 1);
+  }
+
+  EQUI_INLINE Vector masked(Vector value) const {
+    if constexpr (CHANNELS % WIDTH == 0) return value;
+    else return fresh > 0 ? value : Vector{};
+  }
+
+  template <int STRIDE>
+  EQUI_INLINE Vector load(const T* segment) const {
+    if constexpr (STRIDE == 1) return *reinterpret_cast<const Unaligned*>(segment + first);
+    Vector value{};
+    for (int i = 0; i < WIDTH; ++i) value[i] = segment[(first + i) * STRIDE];
+    return value;
+  }
+
+  template <int STRIDE>
+  EQUI_INLINE void store(T* segment, Vector value) const {
+    if constexpr (STRIDE == 1) *reinterpret_cast<Unaligned*>(segment + first) = value;
+    else for (int i = 0; i < WIDTH; ++i) segment[(first + i) * STRIDE] = value[i];
+  }
+
+  template <int STRIDE>
+  EQUI_INLINE void add(T* segment, Vector value) const {
+    store<STRIDE>(segment, load<STRIDE>(segment) + masked(value));
+  }
+};
+
+template <class T, class Vector>
+EQUI_INLINE T sum_lanes(Vector value) {
+  if constexpr (sizeof(Vector) == sizeof(T)) {
+    return value[0];
+  } else {
+    typedef T Half __attribute__((vector_size(sizeof(Vector) / 2)));
+    union { Vector whole; Half half[2]; } parts = {value};
+    return sum_lanes<T, Half>(parts.half[0] + parts.half[1]);
+  }
+}
+
+// How many visits from `first` on belong to one group, up to LIMIT.
+template <int LIMIT>
+EQUI_INLINE int block_length(const Job& job, int64_t first, int64_t end) {
+  int count = 1;
+  while (count < LIMIT && first + count < end && job.groups[first + count] == job.groups[first]) ++count;
+  return count;
+}
+
+}  // namespace equi_export

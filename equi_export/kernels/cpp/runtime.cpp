@@ -1,0 +1,157 @@
+// What every kernel needs around its arithmetic: index checks, grouping and threads. Follows kernel.h.
+//
+// No sum is atomic. Rows are dealt to threads in fixed chunks, and a thread that adds to an output
+// row which an earlier chunk owns gets a private copy of it. Copies are added in chunk order, so
+// a result depends on the thread count but never on timing.
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <memory>
+#include <numeric>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace equi_export {
+namespace {
+
+// Multiply-adds below which waking another thread costs more than it saves.
+constexpr int64_t WORK_PER_THREAD = 1 << 17;
+
+template <class Body>
+void for_each_chunk(const Arguments& arguments, int64_t chunks, Body body) {
+  if (chunks == 1) return body(0);
+  const Task task = [](int64_t begin, int64_t end, void* context) {
+    for (int64_t chunk = begin; chunk < end; ++chunk) (*static_cast<Body*>(context))(chunk);
+  };
+  if (arguments.parallel_for(0, chunks, 1, task, &body)) throw std::runtime_error("torch's thread pool failed");
+}
+
+void check_indices(const Kernel& kernel, const Arguments& arguments) {
+  for (int64_t i = 0; i < kernel.num_inputs + kernel.num_outputs; ++i) {
+    if (kernel.operands[i].addressing < 0) continue;
+    const int64_t* index = arguments.indices[kernel.operands[i].addressing];
+    const int64_t bound = arguments.operand_rows[i];
+    for (int64_t row = 0; row < arguments.rows; ++row) {
+      if (index[row] >= 0 && index[row] < bound) continue;
+      const std::string operand =
+          i < kernel.num_inputs ? "input " + std::to_string(i) : "output " + std::to_string(i - kernel.num_inputs);
+      throw std::out_of_range("the index of " + operand + " is out of range: entry " + std::to_string(row) + " is " +
+                              std::to_string(index[row]) + ", and there are " + std::to_string(bound) + " rows");
+    }
+  }
+}
+
+// A stable counting sort of the rows by the kernel's grouping index.
+void group_rows(const Kernel& kernel, const Arguments& arguments, std::vector<int64_t>& order,
+                std::vector<int64_t>& groups) {
+  if (kernel.group < 0) return std::iota(order.begin(), order.end(), 0);
+  const int64_t* index = arguments.indices[kernel.group];
+  if (arguments.rows == 0) return;
+  std::vector<int64_t> next(*std::max_element(index, index + arguments.rows) + 2);
+  for (int64_t row = 0; row < arguments.rows; ++row) ++next[index[row] + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  for (int64_t row = 0; row < arguments.rows; ++row) {
+    const int64_t visit = next[index[row]]++;
+    order[visit] = row;
+    groups[visit] = index[row];
+  }
+}
+
+// An output that several rows add to.
+template <class T>
+struct SummedOutput {
+  T* data;
+  int64_t rows, size;
+  std::vector<void*> targets;
+  std::vector<int64_t> copied_rows;
+  std::unique_ptr<T[]> copies;
+
+  SummedOutput(T* data, int64_t rows, int64_t size, const int64_t* index, const std::vector<int64_t>& order,
+               int64_t chunks)
+      : data(data), rows(rows), size(size), targets(order.size()) {
+    const int64_t visits = order.size();
+    std::vector<int64_t> last_chunk(rows, -1), copy(rows, -1), copy_of_visit(visits);
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      for (int64_t visit = visits * chunk / chunks; visit < visits * (chunk + 1) / chunks; ++visit) {
+        const int64_t row = index ? index[order[visit]] : 0;
+        if (last_chunk[row] >= 0 && last_chunk[row] != chunk) {
+          copy[row] = copied_rows.size();
+          copied_rows.push_back(row);
+        }
+        last_chunk[row] = chunk;
+        copy_of_visit[visit] = copy[row];
+        targets[visit] = data + row * size;
+      }
+    }
+    copies.reset(new T[copied_rows.size() * size]);
+    for (int64_t visit = 0; visit < visits; ++visit)
+      if (copy_of_visit[visit] >= 0) targets[visit] = copies.get() + copy_of_visit[visit] * size;
+  }
+
+  void clear(int64_t chunk, int64_t chunks) {
+    const int64_t own = rows * size, copied = copied_rows.size() * size;
+    std::fill(data + own * chunk / chunks, data + own * (chunk + 1) / chunks, T(0));
+    std::fill(copies.get() + copied * chunk / chunks, copies.get() + copied * (chunk + 1) / chunks, T(0));
+  }
+
+  void merge(int64_t chunk, int64_t chunks) {
+    for (size_t copy = 0; copy < copied_rows.size(); ++copy) {
+      if (copied_rows[copy] % chunks != chunk) continue;
+      T* __restrict to = data + copied_rows[copy] * size;
+      const T* __restrict from = copies.get() + copy * size;
+      for (int64_t i = 0; i < size; ++i) to[i] += from[i];
+    }
+  }
+};
+
+template <class T>
+void run(const Kernel& kernel, const Arguments& arguments) {
+  const int64_t rows = arguments.rows;
+  const int64_t chunks = std::max<int64_t>(1, std::min({rows * kernel.work / WORK_PER_THREAD, rows, arguments.threads}));
+  std::vector<int64_t> order(rows), groups(rows);
+  group_rows(kernel, arguments, order, groups);
+
+  std::vector<SummedOutput<T>> summed;
+  summed.reserve(kernel.num_outputs);
+  std::vector<void* const*> targets(kernel.num_outputs);
+  for (int64_t output = 0; output < kernel.num_outputs; ++output) {
+    const int64_t i = kernel.num_inputs + output, addressing = kernel.operands[i].addressing;
+    if (addressing == PER_ROW) continue;
+    summed.emplace_back(static_cast<T*>(arguments.operands[i]), arguments.operand_rows[i], kernel.operands[i].size,
+                        addressing == SHARED ? nullptr : arguments.indices[addressing], order, chunks);
+    targets[output] = summed.back().targets.data();
+  }
+
+  const Job job{arguments.operands, arguments.indices, arguments.operands + kernel.num_inputs,
+                targets.data(),     order.data(),      groups.data()};
+  if (!summed.empty())
+    for_each_chunk(arguments, chunks, [&](int64_t chunk) { for (auto& output : summed) output.clear(chunk, chunks); });
+  for_each_chunk(arguments, chunks,
+                 [&](int64_t chunk) { kernel.run(job, rows * chunk / chunks, rows * (chunk + 1) / chunks); });
+  if (!summed.empty() && chunks > 1)
+    for_each_chunk(arguments, chunks, [&](int64_t chunk) { for (auto& output : summed) output.merge(chunk, chunks); });
+}
+
+}  // namespace
+
+void launch(const Kernel& kernel, const Arguments& arguments) {
+  check_indices(kernel, arguments);
+  kernel.element_bytes == sizeof(float) ? run<float>(kernel, arguments) : run<double>(kernel, arguments);
+}
+
+}  // namespace equi_export
+
+#ifdef EQUI_EAGER
+// For Python. Returns 0, or 1 for a bad index, or 2 for any other failure, with a message.
+extern "C" int equi_export_launch(const equi_export::Kernel* kernel, const equi_export::Arguments* arguments,
+                                  char* message, size_t capacity) {
+  try {
+    equi_export::launch(*kernel, *arguments);
+    return 0;
+  } catch (const std::exception& error) {
+    std::snprintf(message, capacity, "%s", error.what());
+    return dynamic_cast<const std::out_of_range*>(&error) ? 1 : 2;
+  }
+}
+#endif

@@ -1,0 +1,153 @@
+"""Generated kernels as torch ops, with derivatives of any order and a batching rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from equi_export.kernels.call import Call
+from equi_export.kernels.cpp.launch import launch
+from equi_export.kernels.problems import check_operands, empty_outputs
+from equi_export.kernels.registry import backward_name, lookup, tangent_name
+from equi_export.polynomial.form import PER_ROW, SHARED
+
+Evaluate = Callable[[str, str, Call], Sequence[Tensor]]
+
+
+@torch.library.custom_op("equi_export::cpp_polynomial", mutates_args=(), device_types="cpu")
+def cpp_polynomial(
+    name: str, addressing: list[int], inputs: list[Tensor], indices: list[Tensor], rows: int, output_rows: list[int]
+) -> list[Tensor]:
+    call = Call(addressing, inputs, indices, rows, output_rows)
+    check_operands(name, call)
+    outputs = empty_outputs(name, call)
+    launch(name, addressing, inputs, indices, rows, outputs)
+    return outputs
+
+
+@cpp_polynomial.register_fake
+def _(name: str, *call: Any) -> list[Tensor]:
+    return empty_outputs(name, Call(*call))
+
+
+def evaluate(backend: str, name: str, call: Call) -> Sequence[Tensor]:
+    """Run the polynomial registered as `name` on a backend with generated kernels."""
+    # An op's own autograd serves torch.compile but not torch.func; a Function is the other way round.
+    if torch.compiler.is_compiling():
+        return _call_op(backend, name, call)
+    return _Evaluation.apply(_Layout.of(backend, name, call), *call.inputs, *call.indices)
+
+
+def _call_op(backend: str, name: str, call: Call) -> Sequence[Tensor]:
+    return cpp_polynomial(name, *call)
+
+
+class _Layout:
+    """A call without its tensors. Not a tuple, which torch.func would take apart."""
+
+    def __init__(self, backend: str, name: str, addressing: list[int], rows: int, output_rows: list[int]) -> None:
+        self.backend, self.name = backend, name
+        self.addressing, self.rows, self.output_rows = addressing, rows, output_rows
+        self.num_inputs = len(addressing) - len(output_rows)
+
+    @classmethod
+    def of(cls, backend: str, name: str, call: Call) -> _Layout:
+        return cls(backend, name, call.addressing, call.rows, call.output_rows)
+
+    def call(self, tensors: Sequence[Tensor]) -> Call:
+        inputs, indices = list(tensors[: self.num_inputs]), list(tensors[self.num_inputs :])
+        return Call(self.addressing, inputs, indices, self.rows, self.output_rows)
+
+
+def _gradients(ctx: Any, needed: Sequence[bool], cotangents: Sequence[Tensor | None], run: Evaluate) -> list[Any]:
+    """One kernel for the gradients of all `needed` inputs."""
+    layout, call = ctx.layout, ctx.layout.call(ctx.saved_tensors)
+    links = [(i, j) for i, j in lookup(layout.name).dependencies if needed[i] and cotangents[j] is not None]
+    wanted, given = sorted({i for i, _ in links}), sorted({j for _, j in links})
+    gradients: list[Tensor | None] = [None] * layout.num_inputs
+    if wanted:
+        reads, writes = call.addressing[: layout.num_inputs], call.addressing[layout.num_inputs :]
+        backward = Call(
+            [*reads, *(writes[j] for j in given), *(reads[i] for i in wanted)],
+            [*call.inputs, *(cotangents[j] for j in given)],  # type: ignore[list-item]
+            call.indices,
+            call.rows,
+            [call.inputs[i].shape[0] for i in wanted],
+        )
+        for i, gradient in zip(wanted, run(layout.backend, backward_name(layout.name, wanted, given), backward)):
+            gradients[i] = gradient
+    return gradients
+
+
+class _Evaluation(torch.autograd.Function):
+    @staticmethod
+    def forward(layout: _Layout, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(_call_op(layout.backend, layout.name, layout.call(tensors)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.layout, *tensors = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        gradients = _gradients(ctx, ctx.needs_input_grad[1:], cotangents, evaluate)
+        return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - len(gradients))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        layout, call = ctx.layout, ctx.layout.call(ctx.saved_tensors)
+        given = {i: tangent for i, tangent in enumerate(tangents[: layout.num_inputs]) if tangent is not None}
+        reads, writes = call.addressing[: layout.num_inputs], call.addressing[layout.num_inputs :]
+        varied = call._replace(
+            addressing=[*reads, *(reads[i] for i in given), *writes], inputs=[*call.inputs, *given.values()]
+        )
+        return tuple(evaluate(layout.backend, tangent_name(layout.name, list(given)), varied))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[int | None], layout: _Layout, *tensors: Tensor) -> tuple[Any, Any]:
+        copies = info.batch_size
+        stacked = [x.expand(copies, *x.shape) if d is None else x.movedim(d, 0) for x, d in zip(tensors, in_dims[1:])]
+        outputs = evaluate(layout.backend, layout.name, _side_by_side(layout.call(stacked), copies))
+        unfolded = tuple(y.unflatten(0, (copies, rows)) for y, rows in zip(outputs, layout.output_rows))
+        return unfolded, (0,) * len(unfolded)
+
+
+def _side_by_side(stacked: Call, copies: int) -> Call:
+    """One call that does the work of `copies` calls, whose tensors are stacked along a first axis."""
+    copy = torch.arange(copies, device=stacked.inputs[0].device)[:, None]
+    bounds = [*(x.shape[1] for x in stacked.inputs), *stacked.output_rows]
+    addressing: list[int] = []
+    indices: list[Tensor] = []
+    renumbered = {PER_ROW: PER_ROW}
+    for k, bound in zip(stacked.addressing, bounds):
+        if k not in renumbered:  # operands that share an index have the same number of rows
+            index = torch.zeros_like(copy).expand(copies, stacked.rows) if k == SHARED else stacked.indices[k]
+            renumbered[k] = len(indices)
+            # A bad entry has to stay bad, not land in the next copy.
+            indices.append(torch.where((index >= 0) & (index < bound), index + copy * bound, -1).flatten())
+        addressing.append(renumbered[k])
+    inputs = [x.flatten(0, 1) for x in stacked.inputs]
+    return Call(addressing, inputs, indices, copies * stacked.rows, [copies * n for n in stacked.output_rows])
+
+
+def _register_autograd(op: Any, backend: str) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        name, call = inputs[0], Call(*inputs[1:])
+        ctx.layout = _Layout.of(backend, name, call)
+        ctx.save_for_backward(*call.inputs, *call.indices)
+
+    def backward(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Any, ...]:
+        gradients = _gradients(ctx, ctx.needs_input_grad[2], cotangents, _call_op)
+        nothing = [[None] * len(needs) if isinstance(needs, list) else None for needs in ctx.needs_input_grad]
+        return *nothing[:2], gradients, *nothing[3:]
+
+    op.register_autograd(backward, setup_context=setup_context)
+
+
+_register_autograd(cpp_polynomial, "cpp")

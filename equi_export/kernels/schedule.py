@@ -1,0 +1,95 @@
+"""The order of a kernel's work, shared by the dialects.
+
+Rows are grouped by one index. A group's rows all add to the same row of the outputs behind that
+index, so those sums are held in registers, a pass at a time, and written once.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from typing import NamedTuple
+
+from equi_export.polynomial.form import PER_ROW, SHARED, Polynomial, Slot, Term
+
+# A 3-layer MACE with l = 3 features stays under 50,000 terms, second derivatives included.
+MAX_TERMS = 200_000
+
+
+class Problem(NamedTuple):
+    """All that a kernel is specialised on."""
+
+    polynomial: Polynomial
+    addressing: tuple[int, ...]
+    dtype: str  # "float32" or "float64"
+
+    @property
+    def input_addressing(self) -> tuple[int, ...]:
+        return self.addressing[: len(self.polynomial.input_sizes)]
+
+    @property
+    def output_addressing(self) -> tuple[int, ...]:
+        return self.addressing[len(self.polynomial.input_sizes) :]
+
+
+class Pass(NamedTuple):
+    """One loop over a group's rows."""
+
+    held: tuple[Slot, ...]
+    terms: tuple[Term, ...]
+
+
+class Schedule(NamedTuple):
+    group: int  # the addressing that rows are grouped by; PER_ROW if they are not
+    passes: dict[int, tuple[Pass, ...]]  # by channel count
+    overwritten: frozenset[int]  # per-row outputs whose every column is written exactly once
+
+
+def schedule(problem: Problem, registers: int, group: int | None = None) -> Schedule:
+    """`registers` is how many sums a pass may hold."""
+    polynomial = problem.polynomial
+    if len(polynomial.terms) > MAX_TERMS:
+        raise ValueError(
+            f"this layer needs a kernel of {len(polynomial.terms):,} terms, and the limit is {MAX_TERMS:,}. "
+            'Run it under equi_export.backend("aten").'
+        )
+    group = heaviest_addressing(problem) if group is None else group
+    held = {i for i, k in enumerate(problem.output_addressing) if k == group != PER_ROW}
+    passes = {
+        channels: _split(tuple(terms), held, registers)
+        for channels, terms in itertools.groupby(polynomial.terms, key=lambda term: term[0].channels)
+    }
+    per_row = [i for i, k in enumerate(problem.output_addressing) if k == PER_ROW]
+    return Schedule(group, passes, frozenset(i for i in per_row if _written_once(polynomial, i)))
+
+
+def heaviest_addressing(problem: Problem) -> int:
+    """The index with the most data behind it: grouping by it keeps that data in cache or registers."""
+    weight: Counter[int] = Counter()
+    read = {operand for operand, _ in problem.polynomial.dependencies}
+    for i, (k, size) in enumerate(zip(problem.input_addressing, problem.polynomial.input_sizes)):
+        if k not in (PER_ROW, SHARED) and i in read:
+            weight[k] += size
+    for k, size in zip(problem.output_addressing, problem.polynomial.output_sizes):
+        if k != PER_ROW:
+            weight[k] += 2 * size
+    return max(weight, key=weight.__getitem__, default=PER_ROW)
+
+
+def _split(terms: tuple[Term, ...], held: set[int], registers: int) -> tuple[Pass, ...]:
+    slots = sorted({m.output for m, _ in terms if m.output.operand in held})
+    if len(slots) <= registers:
+        return (Pass(tuple(slots), terms),)
+    count = -(-len(slots) // registers)
+    shares = [slots[i * len(slots) // count : (i + 1) * len(slots) // count] for i in range(count)]
+    passes = [Pass(tuple(share), tuple(t for t in terms if t[0].output in share)) for share in shares]
+    rest = tuple(term for term in terms if term[0].output.operand not in held)
+    return (*passes, Pass((), rest)) if rest else tuple(passes)
+
+
+def _written_once(polynomial: Polynomial, output: int) -> bool:
+    writes = {(m.channels, m.output) for m, _ in polynomial.terms if m.output.operand == output}
+    columns = [
+        slot.offset + u * slot.stride for channels, slot in writes for u in range(channels if slot.stride else 1)
+    ]
+    return sorted(columns) == list(range(polynomial.output_sizes[output]))

@@ -1,0 +1,153 @@
+"""The module that holds a polynomial's coefficients and hands its calls to a backend."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from equi_export.kernels import aten, ops, registry, selection
+from equi_export.kernels.call import Call, arrange
+from equi_export.kernels.dense import evaluate_dense, plan_dense
+from equi_export.polynomial.flatten import flatten
+from equi_export.polynomial.paths import PathSum
+
+PICKLE_FORMAT = 1
+
+
+@functools.lru_cache(maxsize=64)
+def _prepare_terms(path_sum: PathSum) -> tuple[str, aten.TermPlan, list[int]]:
+    return registry.register(flatten(path_sum)), *aten.plan_terms(path_sum)
+
+
+def same_coefficients(given: Tensor, exact: Tensor) -> bool:
+    """Whether `given` is `exact` up to rounding. A float64 checkpoint may once have been float32."""
+    precision = max(torch.finfo(given.dtype).eps, torch.finfo(torch.float32).eps) if given.is_floating_point() else 0
+    given = given.detach().to("cpu", torch.float64)
+    return given.shape == exact.shape and torch.allclose(given, exact, rtol=precision, atol=precision)
+
+
+class Evaluator(torch.nn.Module):
+    """`coefficients` has rank 1 because Inductor fails on views of rank-0 buffers.
+
+    It stays float64 through every cast, so a module loses no digits by `.float().double()`.
+    """
+
+    coefficients: Tensor
+    table: Tensor
+
+    def __init__(self, path_sum: PathSum, *, dense: bool = False, device: Any = None) -> None:
+        super().__init__()
+        self.path_sum = path_sum
+        self.input_sizes, self.num_outputs = path_sum.input_sizes, len(path_sum.output_sizes)
+        self.dense = dense or path_sum.is_dense
+        self.has_kernel = not self.dense and any(path.factors for path in path_sum.paths)
+        table: list[int] = []
+        if self.dense:
+            self.dense_plan = plan_dense(path_sum)
+        else:
+            self.kernel_name, self.term_plan, table = _prepare_terms(path_sum)
+        with _disable_current_modes():
+            self._exact = torch.tensor(path_sum.coefficients, dtype=torch.float64, device="cpu")
+        self._table = table
+        self.register_buffer("coefficients", torch.tensor(path_sum.coefficients, dtype=torch.float64, device=device))
+        self.register_buffer("table", torch.tensor(table, dtype=torch.int64, device=device), persistent=False)
+        self._checked: tuple[int, int] | None = None
+
+    def forward(
+        self,
+        inputs: Sequence[Tensor],
+        input_indices: Mapping[int, Tensor] | None = None,
+        output_rows: Mapping[int, int] | None = None,
+        output_indices: Mapping[int, Tensor] | None = None,
+        math_dtype: torch.dtype | None = None,
+    ) -> list[Tensor]:
+        """The outputs, in the widest of the inputs' types and `math_dtype`."""
+        call = arrange(
+            self.input_sizes, self.num_outputs, inputs, input_indices or {}, output_rows or {}, output_indices or {}
+        )
+        dtype = math_dtype or (inputs[0].dtype if inputs else torch.get_default_dtype())
+        for x in inputs:
+            dtype = torch.promote_types(dtype, x.dtype)
+        # Long sums of products lose too much in half precision; BLAS widens its own.
+        working = dtype if self.dense else torch.promote_types(dtype, torch.float32)
+        call = call._replace(inputs=[x.to(working) for x in inputs])
+        return [y.to(dtype) for y in self._evaluate(call, working)]
+
+    def _evaluate(self, call: Call, dtype: torch.dtype) -> Sequence[Tensor]:
+        backend = selection.select(call.inputs[0].device.type) if self.has_kernel else "aten"
+        if backend != "aten":
+            if not torch.compiler.is_compiling():
+                self._refuse_edited_coefficients()
+            return ops.evaluate(backend, self.kernel_name, call)
+        inputs = aten.gather_rows(call)
+        device = inputs[0].device if inputs else self.coefficients.device
+        coefficients = self.coefficients.to(device)
+        if self.dense:
+            values = evaluate_dense(self.dense_plan, coefficients, inputs, call.rows, dtype)
+        else:
+            values = aten.evaluate_terms(self.term_plan, self.table.to(device), coefficients, inputs, dtype)
+        return aten.scatter_rows(call, values)
+
+    def _refuse_edited_coefficients(self) -> None:
+        """Kernels have the coefficients compiled in, and an edit of the buffer must not go unnoticed."""
+        buffer = self.coefficients
+        if type(buffer) is not Tensor or buffer.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(buffer):
+            return
+        state = (id(buffer), 0 if buffer.is_inference() else buffer._version)
+        # Reading a GPU buffer stalls the stream, so there it is read only after a change.
+        if buffer.is_cpu or state != self._checked:
+            with _disable_current_modes(), torch._C._DisableFuncTorch():
+                unchanged = torch.equal(buffer.cpu(), self._exact) or same_coefficients(buffer, self._exact)
+            if not unchanged:
+                raise RuntimeError(
+                    "a layer's `coefficients` buffer was edited, but its fused kernel is built from the "
+                    'descriptor. Build the layer from a new descriptor, or use equi_export.backend("aten").'
+                )
+            self._checked = state
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Evaluator:
+        device = fn(torch.empty(0, dtype=torch.float32, device=self.coefficients.device)).device
+        self._place(self._exact if self.coefficients.is_meta else self.coefficients, device)
+        return self
+
+    def _place(self, coefficients: Tensor, device: torch.device) -> None:
+        self.coefficients = coefficients.to(device, torch.float64, copy=coefficients is self._exact)
+        self.table = torch.tensor(self._table, dtype=torch.int64, device=device)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state_dict: dict[str, Tensor], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        unexpected, errors = rest
+        # The key is optional: checkpoints from cuEquivariance lack it.
+        given = state_dict.get(prefix + "coefficients", self._exact)
+        if not same_coefficients(given, self._exact):
+            errors.append(
+                f"{prefix}coefficients differs from this layer's descriptor: the checkpoint comes from "
+                "other irreps, another normalisation or another Clebsch-Gordan convention."
+            )
+        unexpected += [key for key in state_dict if key.startswith(prefix) and key != prefix + "coefficients"]
+        self._place(self._exact, torch.device("cpu") if self.coefficients.is_meta else self.coefficients.device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "format": PICKLE_FORMAT,
+            "paths": self.path_sum.to_plain(),
+            "dense": self.dense,
+            "coefficients": self.coefficients,
+            "training": self.training,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > PICKLE_FORMAT:
+            raise RuntimeError("this module was pickled by a newer equi_export: upgrade to open it")
+        coefficients = state["coefficients"]
+        Evaluator.__init__(self, PathSum.from_plain(state["paths"]), dense=state["dense"], device=coefficients.device)
+        self.coefficients, self.training = coefficients, state["training"]
+
+    def extra_repr(self) -> str:
+        return f"{len(self.path_sum.paths)} {'dense' if self.dense else 'channel-wise'} paths"

@@ -1,0 +1,54 @@
+"""The equivariant linear layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cuequivariance as cue
+import torch
+from torch import Tensor
+
+from equi_export.nn.arguments import Layout, MathDtype, WeightedLayer, resolve_irreps, resolve_method
+from equi_export.nn.segmented_polynomial import SegmentedPolynomial
+from equi_export.nn.transpose import from_ir_mul, to_ir_mul
+
+
+class Linear(WeightedLayer):
+    """Mixes the copies of each irrep. With `weight_classes`, each row picks its own set of weights."""
+
+    def __init__(
+        self,
+        irreps_in: cue.Irreps,
+        irreps_out: cue.Irreps,
+        *,
+        layout: Layout = None,
+        layout_in: Layout = None,
+        layout_out: Layout = None,
+        shared_weights: bool = True,
+        internal_weights: bool | None = None,
+        weight_classes: int = 1,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        math_dtype: MathDtype = None,
+        use_fallback: bool | None = None,
+        method: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.irreps_in, self.irreps_out = resolve_irreps(irreps_in, irreps_out)
+        if weight_classes > 1 and not shared_weights:
+            raise ValueError("weight classes need shared_weights=True")
+        self.weight_classes = weight_classes
+        descriptor = cue.descriptors.linear(self.irreps_in, self.irreps_out)
+        self._init_weights(descriptor.inputs[0].dim, shared_weights, internal_weights, device, dtype, weight_classes)
+        self.transpose_in = to_ir_mul(self.irreps_in, layout_in or layout)
+        self.transpose_out = from_ir_mul(self.irreps_out, layout_out or layout)
+        self.method = resolve_method(method, use_fallback, "naive", fast="fused_tp")
+        self.f = SegmentedPolynomial(descriptor.polynomial, self.method, math_dtype).to(device)
+
+    def forward(self, x: Tensor, weight: Tensor | None = None, weight_indices: Tensor | None = None) -> Tensor:
+        indices = {}
+        if self.weight_classes > 1:
+            if weight_indices is None:
+                raise ValueError(f"this layer has {self.weight_classes} weight classes, so it needs weight_indices")
+            indices[0] = weight_indices
+        return self.transpose_out(self.f([self._weight(weight), self.transpose_in(x)], indices)[0])

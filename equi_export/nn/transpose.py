@@ -1,0 +1,69 @@
+"""Changes of layout."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import cuequivariance as cue
+import torch
+from torch import Tensor
+
+from equi_export.nn.arguments import Layout, resolve_irreps, resolve_layout
+
+
+class TransposeSegments(torch.nn.Module):
+    """Turns each (u, v) segment of the last axis into (v, u)."""
+
+    def __init__(
+        self, segments: Sequence[tuple[int, int]], device: Any = None, use_fallback: bool | None = None
+    ) -> None:
+        super().__init__()
+        self.runs = [(len(list(run)), *shape) for shape, run in itertools.groupby(map(tuple, segments))]
+        self.sizes = [count * u * v for count, u, v in self.runs]
+        self.trivial = all(u <= 1 or v <= 1 for _, u, v in self.runs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim == 0 or x.shape[-1] != sum(self.sizes):
+            raise ValueError(f"expected a last axis of size {sum(self.sizes)}, got shape {tuple(x.shape)}")
+        if self.trivial:
+            return x
+        pieces = zip(x.split(self.sizes, dim=-1), self.runs)
+        return torch.cat([piece.unflatten(-1, run).transpose(-1, -2).flatten(-3) for piece, run in pieces], dim=-1)
+
+
+class TransposeIrrepsLayout(torch.nn.Module):
+    """Changes features from the layout `source` to the layout `target`."""
+
+    def __init__(
+        self,
+        irreps: cue.Irreps,
+        *,
+        source: Layout,
+        target: Layout,
+        device: Any = None,
+        use_fallback: bool | None = None,
+    ) -> None:
+        super().__init__()
+        [irreps] = resolve_irreps(irreps)
+        self.source, self.target = resolve_layout(source), resolve_layout(target)
+        if self.source == self.target:
+            segments = [(1, irreps.dim)]
+        else:
+            segments = [(mul, ir.dim) if self.source == cue.mul_ir else (ir.dim, mul) for mul, ir in irreps]
+        self.f = TransposeSegments(segments)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.f(x)
+
+    def __repr__(self) -> str:
+        return f"TransposeIrrepsLayout({self.source} -> {self.target})"
+
+
+def to_ir_mul(irreps: cue.Irreps, layout: Layout) -> TransposeIrrepsLayout:
+    return TransposeIrrepsLayout(irreps, source=layout, target=cue.ir_mul)
+
+
+def from_ir_mul(irreps: cue.Irreps, layout: Layout) -> TransposeIrrepsLayout:
+    return TransposeIrrepsLayout(irreps, source=cue.ir_mul, target=layout)

@@ -1,0 +1,1 @@
+"""What is computed, as frozen, hashable data, and its derivatives."""

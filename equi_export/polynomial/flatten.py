@@ -1,0 +1,43 @@
+"""From einsum paths to scalar terms."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from equi_export.polynomial.form import Monomial, Polynomial, Slot
+from equi_export.polynomial.paths import PathSum, Segment
+
+# Clebsch-Gordan tables hold rounding noise where the exact value is zero.
+_NOISE = 1e-14
+
+
+def monomials(path_sum: PathSum) -> Iterator[tuple[Monomial, int]]:
+    """Each monomial, with its coefficient's position. A path's longest free mode is its channel axis."""
+    for path in path_sum.paths:
+        free = path.free_modes()
+        axis = max(free, key=free.__getitem__, default="")
+        channels = free.pop(axis, 1)
+        unrolled = {**dict(zip(path.coefficients.modes, path.coefficients.shape)), **free}
+        start = path.coefficients.offset
+        floor = _NOISE * max(map(abs, path_sum.coefficients[start : start + path.coefficients.size]))
+        segments = (path.output, *path.factors)
+        strides = [segment.stride(axis) if channels > 1 else 1 for segment in segments]
+        for values in itertools.product(*map(range, unrolled.values())):
+            point = dict(zip(unrolled, values))
+            position = _column(path.coefficients, point)
+            if abs(path_sum.coefficients[position]) > floor:
+                output, *factors = (Slot(s.operand, _column(s, point), step) for s, step in zip(segments, strides))
+                yield Monomial(channels, output, tuple(sorted(factors))), position
+
+
+def _column(segment: Segment, point: dict[str, int]) -> int:
+    column = 0
+    for mode, extent in zip(segment.modes, segment.shape):
+        column = column * extent + point.get(mode, 0)
+    return segment.offset + column
+
+
+def flatten(path_sum: PathSum) -> Polynomial:
+    terms = ((monomial, path_sum.coefficients[position]) for monomial, position in monomials(path_sum))
+    return Polynomial.collect(path_sum.input_sizes, path_sum.output_sizes, terms)

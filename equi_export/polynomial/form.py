@@ -1,0 +1,93 @@
+"""The form that kernels are generated from: scalar terms over one channel axis.
+
+Its derivatives have the same form, so one generator serves every order of differentiation.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+# How an operand's rows follow the batch. A value k >= 0 means "through index tensor k":
+# gathered for an input, scattered and summed for an output.
+PER_ROW = -1
+SHARED = -2
+
+
+class Slot(NamedTuple):
+    """Channel u is column `offset + u * stride`. Stride 0 broadcasts an input and sums an output."""
+
+    operand: int
+    offset: int
+    stride: int
+
+
+class Monomial(NamedTuple):
+    channels: int
+    output: Slot
+    factors: tuple[Slot, ...]  # sorted
+
+
+Term = tuple[Monomial, float]
+
+
+@dataclass(frozen=True)
+class Polynomial:
+    """For each row, term and channel: output += coefficient * product of factors."""
+
+    input_sizes: tuple[int, ...]
+    output_sizes: tuple[int, ...]
+    terms: tuple[Term, ...]
+
+    @classmethod
+    def collect(cls, input_sizes: Sequence[int], output_sizes: Sequence[int], terms: Iterable[Term]) -> Polynomial:
+        """Merge like terms and put them in a canonical order."""
+        merged: dict[Monomial, float] = defaultdict(float)
+        for monomial, coefficient in terms:
+            merged[monomial._replace(factors=tuple(sorted(monomial.factors)))] += coefficient
+        kept = sorted(term for term in merged.items() if term[1] != 0.0)
+        return cls(tuple(input_sizes), tuple(output_sizes), tuple(kept))
+
+    @cached_property
+    def digest(self) -> str:
+        plain = [(m.channels, *m.output, *sum(m.factors, ()), c) for m, c in self.terms]
+        return hashlib.sha256(repr((self.input_sizes, self.output_sizes, plain)).encode()).hexdigest()[:24]
+
+    @cached_property
+    def dependencies(self) -> frozenset[tuple[int, int]]:
+        """The (input, output) pairs that some term connects."""
+        return frozenset((f.operand, m.output.operand) for m, _ in self.terms for f in m.factors)
+
+    def backward(self, wanted: Sequence[int], given: Sequence[int]) -> Polynomial:
+        """(inputs, cotangents of the `given` outputs) -> gradients of the `wanted` inputs."""
+        cotangent = {output: len(self.input_sizes) + i for i, output in enumerate(given)}
+        gradient = {operand: i for i, operand in enumerate(wanted)}
+        terms = []
+        for (channels, output, factors), coefficient in self.terms:
+            for i, factor in enumerate(factors):
+                if factor.operand in gradient and output.operand in cotangent:
+                    others = (*factors[:i], *factors[i + 1 :], output._replace(operand=cotangent[output.operand]))
+                    target = factor._replace(operand=gradient[factor.operand])
+                    terms.append((Monomial(channels, target, others), coefficient))
+        return Polynomial.collect(
+            [*self.input_sizes, *(self.output_sizes[i] for i in given)],
+            [self.input_sizes[i] for i in wanted],
+            terms,
+        )
+
+    def tangent(self, given: Sequence[int]) -> Polynomial:
+        """(inputs, tangents of the `given` inputs) -> tangents of the outputs."""
+        tangent = {operand: len(self.input_sizes) + i for i, operand in enumerate(given)}
+        terms = []
+        for (channels, output, factors), coefficient in self.terms:
+            for i, factor in enumerate(factors):
+                if factor.operand in tangent:
+                    varied = (*factors[:i], *factors[i + 1 :], factor._replace(operand=tangent[factor.operand]))
+                    terms.append((Monomial(channels, output, varied), coefficient))
+        return Polynomial.collect(
+            [*self.input_sizes, *(self.input_sizes[i] for i in given)], self.output_sizes, terms
+        )
