@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 
 
-def require(condition: Tensor, message: str) -> None:
+def require(condition: Tensor, message: str) -> Tensor:
     """Raise at run time, in eager mode and in an exported package, unless all of `condition` holds.
 
-    A compiler may move the check after other work, so callers also keep that work within bounds.
+    Returns whether it held. Work that is unsafe otherwise must depend on that value, because a
+    compiler is free to run the check last.
     """
-    torch._assert_async(condition.all(), message)
+    held = condition.all()
+    torch._assert_async(held, message)
+    return held
 
 
 def checked_index(index: Tensor, bound: int, name: str) -> Tensor:
     """`index`, safe to use: compiled ATen ops would wrap a negative entry and abort on a large one."""
-    valid = (index >= 0) & (index < bound)
-    require(valid, f"{name} is out of range")
-    return torch.where(valid, index, 0)
+    return torch.where(require((index >= 0) & (index < bound), f"{name} is out of range"), index, 0)

@@ -1,0 +1,123 @@
+"""The models and structures that the benchmarks, tests and examples run on.
+
+The models have a published MACE's architecture and seeded weights. Fresh MACE weights give forces
+near 1e-3 eV/Å and leave the higher-order terms idle, which would hide a wrong kernel, so they are
+scaled until both matter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from ase import Atoms
+
+MP_ELEMENTS = (*range(1, 84), *range(89, 95))
+HIDDEN_IRREPS = {"small": "128x0e", "medium": "128x0e+128x1o", "large": "128x0e+128x1o+128x2e"}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "mp0": {
+        "interaction_cls_first": "RealAgnosticResidualInteractionBlock",
+        "interaction_cls": "RealAgnosticResidualInteractionBlock",
+    },
+    "mpa0": {
+        "interaction_cls_first": "RealAgnosticDensityInteractionBlock",
+        "interaction_cls": "RealAgnosticDensityResidualInteractionBlock",
+        "distance_transform": "Agnesi",
+        "pair_repulsion": True,
+    },
+    "off23": {
+        "interaction_cls_first": "RealAgnosticInteractionBlock",
+        "interaction_cls": "RealAgnosticResidualInteractionBlock",
+        "r_max": 5.0,
+        "num_bessel": 8,
+    },
+}
+
+
+@contextlib.contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
+
+
+def perovskite(repeat: int | tuple[int, int, int], seed: int = 1) -> Atoms:
+    """Rattled SrTiO3: 5 atoms a cell, each with about 90 neighbours within 6 Å."""
+    sites = [(0, 0, 0), (0.5, 0.5, 0.5), (0.5, 0.5, 0), (0, 0.5, 0.5), (0.5, 0, 0.5)]
+    atoms = Atoms("SrTiO3", scaled_positions=sites, cell=[3.905] * 3, pbc=True).repeat(repeat)
+    atoms.rattle(0.05, seed=seed)
+    return atoms
+
+
+def mace_calculator(model: torch.nn.Module, **options: Any) -> Any:
+    from mace.calculators import MACECalculator
+
+    weight = next(model.parameters())
+    with default_dtype(weight.dtype):  # the calculator sets it for the whole process
+        name = str(weight.dtype).removeprefix("torch.")
+        return MACECalculator(models=[model], device=weight.device.type, default_dtype=name, **options)
+
+
+def mace_model(
+    family: str = "mp0",
+    hidden: str = HIDDEN_IRREPS["medium"],
+    elements: Sequence[int] = MP_ELEMENTS,
+    seed: int = 0,
+    **overrides: Any,
+) -> torch.nn.Module:
+    """A float64 MACE, by default shaped like MACE-MP-0 medium. `elements` must hold O, Ti and Sr."""
+    from mace import modules  # first: it lets e3nn 0.4.4 load its constants
+
+    # isort: split
+    from e3nn import o3
+
+    arguments = {
+        "r_max": 6.0,
+        "num_bessel": 10,
+        "num_polynomial_cutoff": 5,
+        "max_ell": 3,
+        "num_interactions": 2,
+        "correlation": 3,
+        "radial_MLP": [64, 64, 64],
+        "hidden_irreps": o3.Irreps(hidden),
+        "MLP_irreps": o3.Irreps("16x0e"),
+        "gate": torch.nn.functional.silu,
+        "num_elements": len(elements),
+        "atomic_numbers": list(elements),
+        "atomic_energies": -0.1 * np.array(elements, dtype=float),
+        "avg_num_neighbors": 62.0,
+        "atomic_inter_scale": 1.0,
+        "atomic_inter_shift": 0.1,
+        "use_reduced_cg": False,
+        **FAMILIES[family],
+        **overrides,
+    }
+    for key in ("interaction_cls_first", "interaction_cls"):
+        if isinstance(arguments[key], str):
+            arguments[key] = getattr(modules, arguments[key])
+    with default_dtype(torch.float64), torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = modules.ScaleShiftMACE(**arguments)
+        _scale_to_order_one(model)
+    return model.requires_grad_(True)
+
+
+def _scale_to_order_one(model: Any) -> None:
+    def largest_force() -> float:
+        return float(np.abs(mace_calculator(model, head=model.heads[0]).get_forces(perovskite(1))).max())
+
+    spreads: list[float] = []
+    for interaction, product in zip(model.interactions, model.products):
+        for weight in product.symmetric_contractions.parameters():
+            weight.data *= weight.shape[1] ** 0.5
+        with interaction.register_forward_hook(lambda _module, _args, out: spreads.append(out[0].std().item())):
+            largest_force()
+        last_linear = interaction.linear if hasattr(interaction, "linear") else interaction.linear_2
+        last_linear.weight.data *= 0.3 / spreads[-1]
+    model.scale_shift.scale *= 2.0 / largest_force()

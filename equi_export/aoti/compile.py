@@ -1,0 +1,85 @@
+"""From a traced graph to AOTInductor's archive."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from equi_export.aoti.native import NativeCode, accept
+from equi_export.aoti.signature import Signature
+from equi_export.aoti.trace import Traced
+
+
+class _Entry(torch.nn.Module):
+    """The flat graph under the model's own signature, behind the package's input checks."""
+
+    def __init__(self, traced: Traced, signature: Signature) -> None:
+        super().__init__()
+        self.body = traced.graph
+        self.names, self.shapes, self.bounds = list(signature.tensors), traced.shapes, traced.bounds
+        leaves, self.structure = pytree.tree_flatten(traced.outputs)
+        self.fixed = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        sizes: dict[Any, Any] = {}
+        for expression, size in zip(itertools.chain(*self.shapes), itertools.chain(*(x.shape for x in inputs))):
+            sizes.setdefault(expression, size)
+        accepted = [
+            accept(
+                x,
+                [int(e) if e.is_number else sympy_interp(PythonReferenceAnalysis, sizes, e) for e in shape],
+                [self.bounds.get(e, (0, None)) for e in shape],
+                name,
+            )
+            for x, shape, name in zip(inputs, self.shapes, self.names)
+        ]
+        outputs = iter(self.body(*accepted))
+        leaves = [self.fixed[i] if i in self.fixed else next(outputs) for i in range(self.structure.num_leaves)]
+        return pytree.tree_unflatten(leaves, self.structure)
+
+
+def compile_graph(traced: Traced, signature: Signature, native: NativeCode, library: str, folder: Path) -> Path:
+    """`library` is the name of a static library in `folder`."""
+    examples = [x.new_zeros(hints) for x, hints in zip(signature.tensors.values(), traced.hints)]
+    dynamic = torch.export.ShapesCollection()
+    for example, shape in zip(examples, traced.shapes):
+        dynamic[example] = {dim: torch.export.Dim.DYNAMIC for dim, size in enumerate(shape) if not size.is_number}
+    args, kwargs = signature.call_with(examples)
+    entry = _Entry(traced, signature)
+    options = {
+        "aot_inductor.custom_ops_to_c_shims": native.declarations,
+        "aot_inductor.custom_op_libs": [library],
+        # Otherwise the thread count of this process is compiled in.
+        "cpp.dynamic_threads": True,
+    }
+    with torch.no_grad(), _on_link_path(folder), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
+        program = torch.export.export(entry, args, kwargs, dynamic_shapes=dynamic.dynamic_shapes(entry, args, kwargs))
+        path = str(folder / "compiled.pt2")
+        return Path(torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=options))
+
+
+@contextlib.contextmanager
+def _on_link_path(folder: Path) -> Iterator[None]:
+    """Inductor takes library names but no folders to find them in."""
+    previous = os.environ.get("LIBRARY_PATH")
+    os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(folder), previous]))
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ["LIBRARY_PATH"]
+        else:
+            os.environ["LIBRARY_PATH"] = previous

@@ -1,0 +1,153 @@
+"""The C++ that is linked into a package, and the ops through which its graph calls it.
+
+AOTInductor calls an op that is declared as a C shim directly, by the symbol
+`aoti_torch_<device>_<op>`, so a package needs no op to be registered where it runs.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from equi_export.aoti.rewrites import graph_modules
+from equi_export.kernels.call import Call
+from equi_export.kernels.cpp.compiler import compile_object, link_archive
+from equi_export.kernels.cpp.render import read_sources, render, symbol
+from equi_export.kernels.problems import problem_of
+from equi_export.kernels.schedule import Problem
+
+_LIBRARY = torch.library.Library("equi_export_linked", "DEF")
+_OPS = torch.ops.equi_export_linked
+
+_LIBRARY.define(
+    "equi_accept(Tensor input, SymInt[] sizes, int[] lower, int[] upper, ScalarType dtype, str name, str dtype_name)"
+    " -> Tensor"
+)
+_LIBRARY.define("equi_require(Tensor held, str message) -> Tensor")
+_LIBRARY.impl("equi_accept", lambda input, sizes, *_: input.new_empty(sizes), "Meta")
+_LIBRARY.impl("equi_require", lambda held, _: torch.empty_like(held), "Meta")
+
+_ACCEPT_PARAMETERS = (
+    "AtenTensorHandle, const int64_t*, int64_t, const int64_t*, int64_t, const int64_t*, int64_t, "
+    "int32_t, const char*, const char*, AtenTensorHandle*"
+)
+
+
+def _harmless(text: str) -> str:
+    """Inductor pastes strings into C++ as they are."""
+    return re.sub(r"[^\w \[\]'.,:-]", "_", text, flags=re.ASCII)
+
+
+def accept(tensor: Tensor, sizes: Sequence[Any], bounds: Sequence[tuple[int, int | None]], name: str) -> Tensor:
+    """An input after the package has checked its type and shape and made it contiguous."""
+    lower, upper = [low for low, _ in bounds], [-1 if high is None else high for _, high in bounds]
+    dtype_name = str(tensor.dtype).removeprefix("torch.")
+    return _OPS.equi_accept.default(tensor, sizes, lower, upper, tensor.dtype, _harmless(name), dtype_name)
+
+
+class NativeCode:
+    """Rewrites a graph to call C++ directly, and builds the library that it then needs."""
+
+    def __init__(self, module: fx.GraphModule, device_type: str) -> None:
+        self.problems: dict[str, Problem] = {}
+        self.declarations: dict[Any, list[str]] = {
+            _OPS.equi_accept.default: [f"AOTITorchError aoti_torch_{device_type}_equi_accept({_ACCEPT_PARAMETERS})"],
+            _OPS.equi_require.default: [
+                "AOTITorchError aoti_torch_cpu_equi_require(AtenTensorHandle, const char*, AtenTensorHandle*)"
+            ],
+        }
+        self._entry_points: list[str] = []
+        for graph_module in graph_modules(module):
+            graph = graph_module.graph
+            for node in graph.find_nodes(op="call_function", target=torch.ops.equi_export.cpp_polynomial.default):
+                self._link_kernel(node)
+            if device_type == "cpu":
+                for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg):
+                    _link_assertion(node)
+            graph_module.recompile()
+
+    def _link_kernel(self, node: fx.Node) -> None:
+        name, call = str(node.args[0]), Call(*node.args[1:])  # type: ignore[arg-type]
+        problem = problem_of(name, call.addressing, node.meta["val"][0].dtype)
+        op = self._declare(problem, len(call.indices))
+        with node.graph.inserting_before(node):
+            linked = node.graph.call_function(op, (*call.inputs, *call.indices, call.rows, *call.output_rows))
+        if len(call.output_rows) > 1:
+            node.replace_all_uses_with(linked)
+        else:
+            for item in list(node.users):
+                assert item.target is operator.getitem
+                item.replace_all_uses_with(linked)
+                node.graph.erase_node(item)
+        node.graph.erase_node(node)
+
+    def _declare(self, problem: Problem, num_indices: int) -> Any:
+        """One op for each kernel, since a shim cannot return a list."""
+        kernel, sizes = symbol(problem), problem.polynomial.output_sizes
+        name = f"call_{kernel}_{num_indices}"
+        inputs = [f"x{i}" for i in range(len(problem.polynomial.input_sizes))]
+        indices = [f"index{i}" for i in range(num_indices)]
+        counts, outputs = ([f"{stem}{i}" for i in range(len(sizes))] for stem in ("rows", "y"))
+        if not hasattr(_OPS, name):
+            schema = [*(f"Tensor {x}" for x in inputs + indices), *(f"SymInt {n}" for n in ["rows", *counts])]
+            _LIBRARY.define(f"{name}({', '.join(schema)}) -> ({', '.join(['Tensor'] * len(sizes))})")
+
+            def shapes(first: Tensor, *rest: Any) -> Any:
+                empty = tuple(first.new_empty(shape) for shape in zip(rest[-len(sizes) :], sizes))
+                return empty if len(empty) > 1 else empty[0]
+
+            torch.library.register_fake(f"equi_export_linked::{name}", shapes, lib=_LIBRARY)
+        op = getattr(_OPS, name).default
+        if op not in self.declarations:
+            parameters = [
+                *(f"AtenTensorHandle {x}" for x in inputs + indices),
+                *(f"int64_t {n}" for n in ["rows", *counts]),
+                *(f"AtenTensorHandle* {y}" for y in outputs),
+            ]
+            declaration = f"AOTITorchError aoti_torch_cpu_{name}({', '.join(parameters)})"
+            lists = ["{" + ", ".join(names) + "}" for names in (inputs, indices, counts, outputs)]
+            arguments = ", ".join([kernel, *lists[:2], "rows", *lists[2:]])
+            self.declarations[op], self.problems[kernel] = [declaration], problem
+            self._entry_points += [
+                f'extern "C" const equi_export::Kernel {kernel};',
+                f'extern "C" {declaration} {{ return equi_export::call_kernel({arguments}); }}',
+            ]
+        return op
+
+    def build(self, folder: Path) -> str:
+        """Put a static library in `folder`, and return its name for the linker."""
+        header, shims = (resources.files(__package__).joinpath(n).read_text("utf-8") for n in ("shims.h", "shims.cpp"))
+        header = read_sources("kernel.h") + header
+        # Hidden, so that packages from different releases can share a process.
+        flags = ["-fvisibility=hidden", f"-I{Path(torch.__file__).parent / 'include'}", f"-DEQUI_TORCH={torch.__version__}"]
+        jobs = [
+            (read_sources("kernel.h", "runtime.cpp"), flags),
+            (header + shims, flags),
+            ("\n".join([header, *self._entry_points]), flags),
+            *((render(problem), []) for problem in self.problems.values()),
+        ]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            objects = list(pool.map(lambda job: compile_object(*job), jobs))
+        # Inductor's own cache knows the library by its name alone.
+        name = "equi_export_" + hashlib.sha256(b"".join(path.read_bytes() for path in objects)).hexdigest()[:16]
+        link_archive(objects, folder / f"lib{name}.a")
+        return name
+
+
+def _link_assertion(node: fx.Node) -> None:
+    """Inductor may put its own `throw` inside a parallel region, where it would abort the process."""
+    held: Any = node.args[0]
+    if len(held.users) > 1:  # otherwise nothing would keep the new node alive
+        with node.graph.inserting_after(held):
+            checked = node.graph.call_function(_OPS.equi_require.default, (held, _harmless(str(node.args[1]))))
+        node.graph.erase_node(node)
+        held.replace_all_uses_with(checked, delete_user_cb=lambda user: user is not checked)

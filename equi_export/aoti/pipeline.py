@@ -1,0 +1,176 @@
+"""`export`: the stages in order."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import equi_export
+from equi_export.aoti.compile import compile_graph
+from equi_export.aoti.native import NativeCode
+from equi_export.aoti.rewrites import simplify
+from equi_export.aoti.subject import Subject, prepare
+from equi_export.aoti.trace import Traced, trace
+from equi_export.aoti.verify import named_outputs, verify_package
+from equi_export.kernels import selection
+from equi_export.kernels.cpp.compiler import CompilerError, missing_compiler
+from equi_export.nn.evaluator import Evaluator
+from equi_export.package.archive import FORMAT_VERSION, Manifest, write_package
+from equi_export.package.errors import ExportError
+from equi_export.package.inputs import dtype_name
+from equi_export.package.loader import Package
+from equi_export.package.machine import requirements
+
+Progress = Callable[[str], object] | bool | None
+
+# Tracing and Inductor both keep state in the process.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def export(
+    model: torch.nn.Module,
+    args: Sequence[Any] | Tensor | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    path: str | os.PathLike[str] | None = None,
+    dynamic_shapes: Any = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    head: str | None = None,
+    elements: Iterable[int | str] | None = None,
+    tabulate: bool = False,
+    fallback_ops: Iterable[Any] = (),
+    cpu_arch: str = "native",
+    verify: bool = True,
+    progress: Progress = None,
+) -> Package:
+    """Compile `model`, in eval mode, into one .pt2 that needs only torch to run. `model` is not changed.
+
+    Args:
+        model: A known potential, a single layer, or any module together with `args`.
+        args, kwargs: An example call. The package then has the model's own signature.
+        path: Where to write the package. None: a temporary file that lives as long as the result.
+        dynamic_shapes: As for `torch.export`. None: every size that the weights do not pin is dynamic.
+        device, dtype: Those of the package. None: the model's.
+        head: The head of a multi-head potential.
+        elements: The symbols or atomic numbers that a potential's package accepts. None: all.
+        verify: Compare the package with `model`, at several sizes, before writing it.
+        progress: A function that gets a line for each stage. True prints them to stderr, False
+            does not, and None prints them in a terminal or a notebook.
+    """
+    for name, unsupported in {"tabulate": tabulate, "fallback_ops": list(fallback_ops), "cpu_arch": cpu_arch != "native"}.items():
+        if unsupported:
+            raise NotImplementedError(f"this release supports only the default for `{name}`")
+    destination = None if path is None else _checked_destination(path)
+    if complaint := missing_compiler():
+        raise ExportError(f"an export needs a compiler, but {complaint}")
+    stage = _Stages(progress)
+
+    with _ONE_AT_A_TIME, _isolated(), tempfile.TemporaryDirectory(prefix="equi_export-") as scratch:
+        stage("converting the model")
+        subject = prepare(model, args, kwargs, dynamic_shapes, device, dtype, head, elements)
+        for outcome in subject.outcomes:
+            if outcome.action == "left":
+                warnings.warn(f"equi_export.export {outcome}", stacklevel=2)
+
+        stage("tracing")
+        backend = selection.chosen_backend() or selection.default_backend(subject.device.type)
+        with selection.backend(backend):
+            traced = trace(subject.module, subject.signature, subject.axes)
+        simplify(traced.graph)
+
+        stage("compiling kernels")
+        native = NativeCode(traced.graph, subject.device.type)
+        try:
+            library = native.build(Path(scratch))
+        except CompilerError as error:
+            raise ExportError(str(error)) from error
+
+        stage("compiling the package")
+        compiled = compile_graph(traced, subject.signature, native, library, Path(scratch))
+        package = Package(compiled, _manifest(subject, traced, backend), subject.device)
+
+        if verify:
+            stage("verifying against the model")
+            package.manifest["verified"] = verify_package(package, subject, traced)
+
+        stage("writing")
+        if destination is None:
+            destination = Path(tempfile.mkdtemp(prefix="equi_export-"), "model.pt2")
+            weakref.finalize(package, shutil.rmtree, destination.parent, ignore_errors=True)
+        package.manifest, package.path = write_package(compiled, package.manifest, destination), destination
+    stage(f"wrote {destination}")
+    return package
+
+
+def _checked_destination(path: str | os.PathLike[str]) -> Path:
+    """Fail now rather than after minutes of compiling."""
+    destination = Path(path).expanduser().absolute()
+    if destination.suffix != ".pt2":
+        raise ValueError(f"torch loads only packages whose name ends in .pt2, got {destination.name}")
+    if destination.is_dir():
+        raise IsADirectoryError(f"{destination} is a folder")
+    if not destination.parent.is_dir():
+        raise FileNotFoundError(f"the folder {destination.parent} does not exist")
+    if not os.access(destination.parent, os.W_OK):
+        raise PermissionError(f"cannot write to {destination.parent}")
+    return destination
+
+
+@contextlib.contextmanager
+def _isolated() -> Iterator[None]:
+    """Leave the caller's random state alone, and trace gradients whatever their grad mode."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=devices), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class _Stages:
+    def __init__(self, progress: Progress) -> None:
+        if progress is None:
+            progress = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self.progress, self.start = progress, time.monotonic()
+
+    def __call__(self, stage: str) -> None:
+        if callable(self.progress):
+            self.progress(stage)
+        elif self.progress:
+            print(f"[equi_export {time.monotonic() - self.start:4.0f} s] {stage}", file=sys.stderr, flush=True)
+
+
+def _manifest(subject: Subject, traced: Traced, backend: str) -> Manifest:
+    def describe(name: str, value: Any, shape: Sequence[Any]) -> dict[str, Any]:
+        return {"name": name, "dtype": dtype_name(value.dtype), "shape": traced.describe(shape)}
+
+    signature = subject.signature
+    outputs = {name: y for name, y in named_outputs(traced.outputs).items() if isinstance(y, Tensor)}
+    layers = {name: layer for name, layer in subject.module.named_modules() if isinstance(layer, Evaluator)}
+    return {
+        "format": FORMAT_VERSION,
+        "version": equi_export.__version__,
+        **subject.facts,
+        "dtype": dtype_name(subject.dtype),
+        **requirements(subject.device),
+        "arguments": signature.positional,
+        "inputs": [describe(name, x, shape) for (name, x), shape in zip(signature.tensors.items(), traced.shapes)],
+        "constants": {name: repr(value) for name, value in signature.constants.items()},
+        "outputs": [describe(name, y, y.shape) for name, y in outputs.items()],
+        "backends": {
+            name.removeprefix("adapter.model."): "matmul" if layer.dense else backend if layer.has_kernel else "aten"
+            for name, layer in layers.items()
+        },
+        "verified": None,
+    }

@@ -1,0 +1,104 @@
+"""Exact rewrites of a traced, functional graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+from equi_export.package.errors import ExportError
+
+aten = torch.ops.aten
+
+
+def simplify(module: fx.GraphModule) -> None:
+    _refuse_mutation(module)
+    for graph_module in graph_modules(module):
+        _drop_aliases(graph_module.graph)
+        _merge_repeats(graph_module.graph)
+        graph_module.graph.eliminate_dead_code()
+        _fold_constants(graph_module)
+        _lift_scalars(graph_module)
+        graph_module.recompile()
+
+
+def graph_modules(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
+    """The graph, and those of its branches and loop bodies."""
+    return (one for one in list(module.modules()) if isinstance(one, fx.GraphModule))
+
+
+def _refuse_mutation(module: fx.GraphModule) -> None:
+    for node in module.graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+            raise ExportError(
+                f"the model changes an input or one of its own buffers in place ({node.target}). "
+                "A package keeps no state and leaves its inputs alone: work on a clone."
+            )
+
+
+def _is_pure(node: fx.Node) -> bool:
+    is_op = isinstance(node.target, torch._ops.OpOverload)
+    seeded = is_op and torch.Tag.nondeterministic_seeded in node.target.tags  # type: ignore[union-attr]
+    return node.op == "call_function" and (is_op or node.target is operator.getitem) and not (seeded or node.is_impure())
+
+
+def _drop_aliases(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target in (aten.detach.default, aten.alias.default):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
+def _merge_repeats(graph: fx.Graph) -> None:
+    """Compute equal things once, such as the lookups that every layer makes on the same edges."""
+    seen: dict[Any, fx.Node] = {}
+    for node in list(graph.nodes):
+        if _is_pure(node) or node.op == "get_attr":
+            # repr tells 1 from 1.0 and True, and gives nodes by their unique names.
+            first = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
+
+
+def _fold_constants(module: fx.GraphModule) -> None:
+    """Evaluate now whatever depends on the weights alone."""
+    values: dict[fx.Node, Any] = {}
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            if isinstance(value := operator.attrgetter(node.target)(module), Tensor):
+                values[node] = value.detach()
+        elif _is_pure(node) and node.all_input_nodes and all(source in values for source in node.all_input_nodes):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            value = node.target(*args, **kwargs)
+            tensors = pytree.tree_leaves(value)
+            # A broadcast is cheaper to repeat than to store.
+            if all(isinstance(x, Tensor) and x.untyped_storage().nbytes() >= x.nbytes for x in tensors):
+                values[node] = value
+    for i, (node, value) in enumerate(values.items()):
+        if isinstance(value, Tensor) and any(user not in values for user in node.users):
+            # A dense copy with the same strides, so that views of it stay valid and nothing else is stored.
+            module.register_buffer(f"constant{i}", value.clone(memory_format=torch.preserve_format))
+            with module.graph.inserting_before(node):
+                constant = module.graph.get_attr(f"constant{i}")
+            node.replace_all_uses_with(constant)
+    module.graph.eliminate_dead_code()
+    used = {node.target for node in module.graph.nodes if node.op == "get_attr"}
+    for store in (module._parameters, module._buffers):
+        for name in set(store) - used:
+            del store[name]
+
+
+def _lift_scalars(module: fx.GraphModule) -> None:
+    """Inductor turns a rank-0 buffer into a bare number, on which its views fail (torch up to 2.13)."""
+    for node in list(module.graph.find_nodes(op="get_attr")):
+        value = module._buffers.get(node.target)
+        if value is not None and value.ndim == 0:
+            module.register_buffer(node.target, value.reshape(1))
+            with module.graph.inserting_after(node):
+                scalar = module.graph.call_function(aten.select.int, (node, 0, 0))
+            node.replace_all_uses_with(scalar, delete_user_cb=lambda user, scalar=scalar: user is not scalar)

@@ -1,0 +1,125 @@
+// Tensors in and out of our C++, through torch's stable C interface alone. Follows shims.h.
+// Errors are exceptions: AOTInductor's entry point catches them and reports their text.
+#include <torch/csrc/stable/c/shim.h>
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace equi_export {
+namespace {
+
+using Shape = std::vector<int64_t>;
+using Owned = std::unique_ptr<AtenTensorOpaque, decltype(&aoti_torch_delete_tensor_object)>;
+
+void check(AOTITorchError status) {
+  if (status != AOTI_TORCH_SUCCESS) throw std::runtime_error("a call into torch failed");
+}
+
+template <class Value>
+Value get(AOTITorchError (*getter)(AtenTensorHandle, Value*), AtenTensorHandle tensor) {
+  Value value;
+  check(getter(tensor, &value));
+  return value;
+}
+
+Shape shape_of(AtenTensorHandle tensor) {
+  const int64_t* sizes = get(aoti_torch_get_sizes, tensor);
+  return Shape(sizes, sizes + get(aoti_torch_get_dim, tensor));
+}
+
+std::string text(const Shape& shape) {
+  std::string joined;
+  for (int64_t size : shape) joined += (joined.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + joined + "]";
+}
+
+Owned allocate(const Shape& shape, int32_t dtype, AtenTensorHandle beside) {
+  Shape strides(shape.size(), 1);
+  for (int64_t i = int64_t(shape.size()) - 2; i >= 0; --i) strides[i] = strides[i + 1] * std::max<int64_t>(shape[i + 1], 1);
+  AtenTensorHandle tensor;
+  check(aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, get(aoti_torch_get_device_type, beside),
+                                 get(aoti_torch_get_device_index, beside), &tensor));
+  return Owned(tensor, aoti_torch_delete_tensor_object);
+}
+
+Owned contiguous_copy(AtenTensorHandle tensor, int32_t dtype) {
+  Owned copy = allocate(shape_of(tensor), dtype, tensor);
+  check(aoti_torch_copy_(copy.get(), tensor, 0));
+  return copy;
+}
+
+// The tensor's data as a kernel needs it. A copy, if one is made, lives as long as `copies`.
+void* data_of(AtenTensorHandle tensor, const Shape& shape, int32_t dtype, std::vector<Owned>& copies) {
+  if (shape_of(tensor) != shape || get(aoti_torch_get_dtype, tensor) != dtype)
+    throw std::invalid_argument("a kernel needs an operand of shape " + text(shape) + " and its own type, got " +
+                                text(shape_of(tensor)));
+  if (!get(aoti_torch_is_contiguous, tensor)) tensor = copies.emplace_back(contiguous_copy(tensor, dtype)).get();
+  return get(aoti_torch_get_data_ptr, tensor);
+}
+
+AOTITorchError accept(AtenTensorHandle input, const Shape& shape, const int64_t* lower, const int64_t* upper, int32_t dtype,
+                      int32_t device, const std::string& name, const std::string& dtype_name, AtenTensorHandle* output) {
+  const int32_t given = get(aoti_torch_get_dtype, input);
+  if (given != dtype && !(dtype == aoti_torch_dtype_int64() && given == aoti_torch_dtype_int32()))
+    throw std::invalid_argument(name + " must be " + dtype_name);
+  if (get(aoti_torch_get_device_type, input) != device) throw std::invalid_argument(name + " is on the wrong device");
+  if (shape_of(input) != shape)
+    throw std::invalid_argument(name + " must have shape " + text(shape) + ", got " + text(shape_of(input)));
+  for (size_t i = 0; i < shape.size(); ++i)
+    if (shape[i] < lower[i] || (upper[i] >= 0 && shape[i] > upper[i]))
+      throw std::invalid_argument("axis " + std::to_string(i) + " of " + name + " has size " + std::to_string(shape[i]) +
+                                  ", outside the exported range from " + std::to_string(lower[i]) +
+                                  (upper[i] >= 0 ? " to " + std::to_string(upper[i]) : " up"));
+  // Always a copy: the compiled code owns this result and may write over it.
+  *output = contiguous_copy(input, dtype).release();
+  return AOTI_TORCH_SUCCESS;
+}
+
+}  // namespace
+
+AOTITorchError call_kernel(const Kernel& kernel, std::initializer_list<AtenTensorHandle> inputs,
+                           std::initializer_list<AtenTensorHandle> indices, int64_t rows,
+                           std::initializer_list<int64_t> output_rows, std::initializer_list<AtenTensorHandle*> outputs) {
+  const int32_t dtype = kernel.element_bytes == 4 ? aoti_torch_dtype_float32() : aoti_torch_dtype_float64();
+  std::vector<Owned> copies, results;
+  std::vector<void*> operands;
+  std::vector<const int64_t*> index_data;
+  Shape operand_rows;
+  const Operand* operand = kernel.operands;
+  for (AtenTensorHandle input : inputs) {
+    const int64_t addressing = operand->addressing;
+    operand_rows.push_back(addressing == PER_ROW ? rows : addressing == SHARED ? 1 : shape_of(input).at(0));
+    operands.push_back(data_of(input, {operand_rows.back(), operand++->size}, dtype, copies));
+  }
+  for (int64_t count : output_rows) {
+    operand_rows.push_back(count);
+    results.push_back(allocate({count, operand++->size}, dtype, *inputs.begin()));
+    operands.push_back(get(aoti_torch_get_data_ptr, results.back().get()));
+  }
+  for (AtenTensorHandle index : indices)
+    index_data.push_back(static_cast<const int64_t*>(data_of(index, {rows}, aoti_torch_dtype_int64(), copies)));
+  uint32_t threads;
+  check(torch_get_num_threads(&threads));
+  launch(kernel, {rows, operands.data(), operand_rows.data(), index_data.data(), threads, torch_parallel_for});
+  for (size_t i = 0; i < results.size(); ++i) *outputs.begin()[i] = results[i].release();
+  return AOTI_TORCH_SUCCESS;
+}
+
+}  // namespace equi_export
+
+#define EQUI_ACCEPT(DEVICE)                                                                                          \
+  extern "C" AOTITorchError aoti_torch_##DEVICE##_equi_accept(                                                       \
+      AtenTensorHandle input, const int64_t* sizes, int64_t rank, const int64_t* lower, int64_t, const int64_t* upper, \
+      int64_t, int32_t dtype, const char* name, const char* dtype_name, AtenTensorHandle* output) {                  \
+    return equi_export::accept(input, {sizes, sizes + rank}, lower, upper, dtype, aoti_torch_device_type_##DEVICE(), \
+                               name, dtype_name, output);                                                            \
+  }
+EQUI_ACCEPT(cpu)
+EQUI_ACCEPT(cuda)
+
+extern "C" AOTITorchError aoti_torch_cpu_equi_require(AtenTensorHandle held, const char* message, AtenTensorHandle* output) {
+  if (!*static_cast<const bool*>(equi_export::get(aoti_torch_get_data_ptr, held))) throw std::invalid_argument(message);
+  return aoti_torch_clone(held, output);
+}

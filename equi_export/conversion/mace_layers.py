@@ -1,0 +1,113 @@
+"""Stand-ins for mace-torch's own contraction and for its gather, product and scatter."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from equi_export.conversion import e3nn_layers
+from equi_export.conversion.errors import NotConvertible
+from equi_export.kernels.assertions import require
+from equi_export.nn.evaluator import Evaluator
+from equi_export.nn.tensor_products import ChannelWiseTensorProduct
+from equi_export.nn.transpose import TransposeSegments
+from equi_export.polynomial.paths import PathSum, Segment
+
+_NOISE = 1e-13
+
+
+class SymmetricContraction(torch.nn.Module):
+    """`mace.modules.SymmetricContraction`, in either basis, with its parameters under their own names.
+
+    The weights are first combined into one for each monomial of the input, which leaves the kernel
+    a fifth of the terms. An export does that once.
+    """
+
+    def __init__(self, source: Any) -> None:
+        super().__init__()
+        if not source.internal_weights:
+            raise NotConvertible("it has no internal weights")
+        self.irreps_in, self.irreps_out = source.irreps_in, source.irreps_out
+        self.contractions = torch.nn.ModuleList()
+        self.num_elements, _, channels = source.contractions[0].weights_max.shape
+        components = source.contractions[0].U_matrix_1.shape[-2]
+        merges, terms, segments = [], [], []
+        weight_sizes: list[int] = []
+        output_offset = 0
+        for contraction, (_, ir) in zip(source.contractions, source.irreps_out):
+            holder = torch.nn.Module()
+            holder.weights_max, holder.weights = contraction.weights_max, contraction.weights
+            self.contractions.append(holder)
+            for degree in range(contraction.correlation, 0, -1):
+                basis = getattr(contraction, f"U_matrix_{degree}").detach().to("cpu", torch.float64).numpy()
+                monomials, matrix = _per_monomial(basis.reshape(ir.dim, *[components] * degree, -1))
+                weights = Segment(len(weight_sizes), 0, "ku", (matrix.shape[1], channels))
+                merges.append(("nk", matrix, [weights], Segment(0, len(terms) * channels, "nu", (len(matrix), channels))))
+                weight_sizes.append(weights.size)
+                for component, *powers in monomials:
+                    factors = [_channels(0, len(terms), channels), *(_channels(1, i, channels) for i in powers)]
+                    terms.append(("", 1.0, factors, _channels(0, output_offset + component, channels)))
+            output_offset += ir.dim
+            segments.append((ir.dim, channels))
+        merged_size = len(terms) * channels
+        self.merge = Evaluator(PathSum.build(weight_sizes, [merged_size], merges), dense=True)
+        self.f = Evaluator(PathSum.build([merged_size, components * channels], [output_offset * channels], terms))
+        self.transpose_out = TransposeSegments(segments)
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        """`x` is [nodes, channels, components] and `y` the one-hot of each node's element."""
+        elements = y.argmax(dim=1)
+        one_hot = elements[:, None] == torch.arange(self.num_elements, device=y.device)
+        checked = require(y == one_hot, "a converted MACE needs one-hot node_attrs")
+        weights = [w.flatten(1) for one in self.contractions for w in (one.weights_max, *one.weights)]  # type: ignore[misc,union-attr,operator]
+        inputs = [self.merge(weights)[0], x.transpose(1, 2).flatten(1)]
+        return self.transpose_out(self.f(inputs, {0: torch.where(checked, elements, 0)})[0])
+
+
+def _channels(operand: int, segment: int, channels: int) -> Segment:
+    return Segment(operand, segment * channels, "u", (channels,))
+
+
+def _per_monomial(basis: np.ndarray) -> tuple[list[tuple[int, ...]], np.ndarray]:
+    """The (output component, *input components) that occur in a basis [out, in, ..., in, k], and their rows."""
+    rows = {}
+    for powers in itertools.combinations_with_replacement(range(basis.shape[1]), basis.ndim - 2):
+        total = sum(basis[(slice(None), *order)] for order in sorted(set(itertools.permutations(powers))))
+        for component in np.flatnonzero(np.abs(total).max(axis=1, initial=0) > _NOISE):
+            rows[int(component), *powers] = total[component]  # type: ignore[index]
+    monomials = sorted(rows)
+    return monomials, np.array([rows[monomial] for monomial in monomials]).reshape(len(rows), basis.shape[-1])
+
+
+class Convolution(torch.nn.Module):
+    """A product with the gather and scatter around it, called as MACE calls its fused convolutions."""
+
+    def __init__(self, product: e3nn_layers.TensorProduct | ChannelWiseTensorProduct) -> None:
+        super().__init__()
+        self.product = product
+        self.weight_numel, self.irreps_out = product.weight_numel, product.irreps_out
+
+    def forward(self, node_feats: Tensor, edge_attrs: Tensor, tp_weights: Tensor, edge_index: Tensor) -> Tensor:
+        senders, receivers = edge_index[0], edge_index[1]
+        if isinstance(self.product, e3nn_layers.TensorProduct):
+            return self.product.convolve(node_feats, edge_attrs, tp_weights, senders, receivers)
+        return self.product(node_feats, edge_attrs, tp_weights, senders, None, receivers, node_feats.shape[0])
+
+
+def fuse_convolution(block: torch.nn.Module) -> bool:
+    """Switch one of MACE's own interaction blocks to its fused branch, if it has one."""
+    forward, product = type(block).forward, getattr(block, "conv_tp", None)
+    if (
+        forward.__module__ != "mace.modules.blocks"
+        or not forward.__qualname__.startswith("RealAgnostic")
+        or "conv_fusion" not in forward.__code__.co_consts
+        or hasattr(block, "conv_fusion")
+        or not isinstance(product, e3nn_layers.TensorProduct | ChannelWiseTensorProduct)
+    ):
+        return False
+    block.conv_tp, block.conv_fusion = Convolution(product), True  # type: ignore[assignment]
+    return True

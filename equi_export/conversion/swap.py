@@ -1,0 +1,131 @@
+"""`convert`: a copy of a model with its equivariant modules replaced by ours."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from equi_export.conversion import cuet_layers, e3nn_layers, mace_layers
+from equi_export.conversion.errors import NotConvertible
+from equi_export.conversion.examples import example_arguments, placement
+from equi_export.kernels.selection import backend
+
+Builder = Callable[[Any], torch.nn.Module]
+
+# Keyed by the library and class that define `forward`, so a subclass counts unless it overrides
+# that, and no library has to be imported to look for its modules.
+_BUILDERS: dict[tuple[str, str], Builder] = {
+    ("cuequivariance_torch", "ChannelWiseTensorProduct"): cuet_layers.channel_wise,
+    ("cuequivariance_torch", "FullyConnectedTensorProduct"): cuet_layers.fully_connected,
+    ("cuequivariance_torch", "Linear"): cuet_layers.linear,
+    ("cuequivariance_torch", "SegmentedPolynomial"): cuet_layers.segmented_polynomial,
+    ("cuequivariance_torch", "SphericalHarmonics"): cuet_layers.spherical_harmonics,
+    ("cuequivariance_torch", "SymmetricContraction"): cuet_layers.symmetric_contraction,
+    ("cuequivariance_torch", "TransposeSegments"): cuet_layers.transpose_segments,
+    ("e3nn", "Extract"): lambda source: e3nn_layers.Extract(source, single=type(source).__name__ == "ExtractIr"),
+    ("e3nn", "Linear"): e3nn_layers.Linear,
+    ("e3nn", "SphericalHarmonics"): e3nn_layers.SphericalHarmonics,
+    ("e3nn", "TensorProduct"): e3nn_layers.TensorProduct,
+    ("mace", "SymmetricContraction"): mace_layers.SymmetricContraction,
+}
+
+
+class Outcome(NamedTuple):
+    name: str
+    kind: str
+    action: str  # "swapped", "fused" or "left"
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.action} {self.name or 'the model'} ({self.kind})" + (self.reason and f": {self.reason}")
+
+
+def convert(model: torch.nn.Module, *, report: Callable[[str], object] | None = None) -> torch.nn.Module:
+    """A trainable copy of `model` whose cuEquivariance, e3nn and MACE layers run on our kernels.
+
+    `report`, such as `print`, gets a line for each module that was swapped, fused or left.
+    One that had to be left also raises a warning.
+    """
+    converted, outcomes = convert_with_outcomes(model)
+    if report is not None:
+        for outcome in outcomes:
+            report(str(outcome))
+    if left := [str(outcome) for outcome in outcomes if outcome.action == "left"]:
+        warnings.warn("equi_export.convert " + "; ".join(left), stacklevel=2)
+    return converted
+
+
+def convert_with_outcomes(model: torch.nn.Module) -> tuple[torch.nn.Module, list[Outcome]]:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("a TorchScript module cannot be converted: load the model that it was compiled from")
+    # deepcopy takes whatever its memo holds for an object, which swaps modules wherever they are
+    # referred to, keeps tied weights tied, and never copies the TorchScript that is being replaced.
+    memo: dict[int, Any] = {}
+    with torch.random.fork_rng(devices=[]):
+        outcomes = list(_swap_within(model, "", placement(model)[0], memo))
+    converted = copy.deepcopy(model, memo)
+    for name, module in list(converted.named_modules()):
+        if mace_layers.fuse_convolution(module):
+            outcomes.append(Outcome(name, type(module).__name__, "fused"))
+    return converted, outcomes
+
+
+def forward_owner(module: torch.nn.Module) -> tuple[str, str]:
+    """The library and the class whose `forward` this module runs."""
+    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    return owner.__module__.partition(".")[0], owner.__name__
+
+
+def _swap_within(module: torch.nn.Module, name: str, device: torch.device, memo: dict[int, Any]) -> Iterator[Outcome]:
+    if id(module) in memo:
+        return
+    kind = type(module).__name__
+    if isinstance(module, torch.jit.ScriptModule):
+        yield Outcome(name, kind, "left", "it is TorchScript")
+    elif builder := _BUILDERS.get(forward_owner(module)):
+        try:
+            memo[id(module)] = _replacement(module, builder, device, memo)
+        except NotConvertible as reason:
+            yield Outcome(name, kind, "left", str(reason))
+        else:
+            yield Outcome(name, kind, "swapped")
+    else:
+        for child_name, child in module.named_children():
+            yield from _swap_within(child, f"{name}.{child_name}".lstrip("."), device, memo)
+
+
+def _replacement(source: torch.nn.Module, builder: Builder, device: torch.device, memo: dict[int, Any]) -> torch.nn.Module:
+    if "forward" in vars(source):
+        raise NotConvertible("its forward method was replaced")
+    if source._forward_hooks or source._forward_pre_hooks or source._backward_hooks:
+        raise NotConvertible("it has hooks")
+    if list(source.parameters()):
+        device = placement(source)[0]
+    layer = copy.deepcopy(builder(source), memo).to(device).train(source.training)
+    _compare(layer, source, device)
+    return layer
+
+
+def _compare(layer: torch.nn.Module, source: torch.nn.Module, device: torch.device) -> None:
+    """A guard against library releases that compute something else under the same attributes."""
+    dtype = placement(source)[1] or torch.float32
+    arguments = example_arguments(layer, 3, dtype, device)
+    if arguments is None or device.type == "meta":
+        return
+    with torch.no_grad(), backend("aten"):
+        try:
+            expected = source(**arguments)
+        except Exception:  # such as a CUDA-only op on the CPU: nothing to compare with
+            return
+        actual = layer(**arguments)
+    for ours, theirs in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+        tolerance = max(1e-4, 8 * torch.finfo(dtype).eps) * (theirs.abs().max().item() if theirs.numel() else 0)
+        if ours.shape != theirs.shape or not torch.allclose(ours.to(theirs.dtype), theirs, rtol=0, atol=tolerance):
+            raise NotConvertible("its replacement gave other values")

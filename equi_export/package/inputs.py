@@ -1,0 +1,98 @@
+"""Checks on a package's arguments. AOTInductor makes none of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from equi_export.package.archive import Manifest
+
+_INDEX_TYPES = (torch.int32, torch.int64)
+
+
+def named_leaves(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Every leaf of the arguments under a name such as `x` or `data['positions']`."""
+    return {
+        name + pytree.keystr(path): leaf
+        for name, value in arguments.items()
+        for path, leaf in pytree.tree_flatten_with_path(value)[0]
+    }
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def prepare_inputs(
+    manifest: Manifest, device: torch.device, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Tensor]:
+    """The tensors that the compiled code expects, in its order."""
+    leaves = named_leaves(_bind(manifest["arguments"], args, kwargs))
+    fields = {field["name"]: field for field in manifest["inputs"]}
+    constants = manifest["constants"]
+    if unknown := [name for name in leaves if name not in fields and name not in constants]:
+        raise TypeError(f"the package has no input {unknown[0]}; it takes {', '.join([*fields, *constants])}")
+    for name, exported in constants.items():
+        if name in leaves and repr(leaves[name]) != exported:
+            raise ValueError(f"{name} was fixed at {exported} by the export, got {leaves[name]!r}")
+    if missing := [name for name in fields if name not in leaves]:
+        raise TypeError(f"missing input {', '.join(missing)}")
+
+    sizes: dict[str, tuple[int, str]] = {}
+    tensors = [_conform(leaves[name], field, device, sizes) for name, field in fields.items()]
+    # Reading values back from a GPU would stall it; there the package's own assertions stand alone.
+    if manifest["kind"] == "potential" and device.type == "cpu":
+        check_graph(manifest["elements"], *tensors[:3])
+    return tensors
+
+
+def _bind(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    if len(args) > len(names):
+        raise TypeError(f"the package takes {len(names)} arguments ({', '.join(names)}), got {len(args)}")
+    bound = dict(zip(names, args))
+    if repeated := bound.keys() & kwargs.keys():
+        raise TypeError(f"{', '.join(repeated)} was given twice")
+    return {**bound, **kwargs}
+
+
+def _conform(value: Any, field: Mapping[str, Any], device: torch.device, sizes: dict[str, tuple[int, str]]) -> Tensor:
+    name, shape, dtype = field["name"], field["shape"], getattr(torch, field["dtype"])
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype != dtype and not (dtype == torch.int64 and value.dtype in _INDEX_TYPES):
+        raise TypeError(f"{name} must be {field['dtype']}, got {dtype_name(value.dtype)}")
+    if value.device != device:
+        raise ValueError(f"{name} is on {value.device}, but the package runs on {device}")
+    wrong_shape = f"{name} must have shape [{', '.join(map(str, shape))}], got {list(value.shape)}"
+    if value.ndim != len(shape):
+        raise ValueError(wrong_shape)
+    for expected, size in zip(shape, value.shape):
+        if isinstance(expected, int):
+            if size != expected:
+                raise ValueError(wrong_shape)
+        elif size != (first := sizes.setdefault(expected, (size, name)))[0]:
+            raise ValueError(f"{wrong_shape}: {first[1]} has {expected} = {first[0]}")
+    return value.detach().to(dtype).contiguous()
+
+
+def check_elements(elements: Sequence[int], atomic_numbers: Tensor) -> None:
+    known = torch.isin(atomic_numbers, torch.tensor(elements, device=atomic_numbers.device))
+    if not known.all():
+        raise ValueError(
+            f"atomic_numbers holds {atomic_numbers[~known].unique().tolist()}, which the model lacks. "
+            f"Its elements are {list(elements)}."
+        )
+
+
+def check_graph(elements: Sequence[int], atomic_numbers: Tensor, edge_index: Tensor, edge_vectors: Tensor) -> None:
+    check_elements(elements, atomic_numbers)
+    if edge_index.numel():
+        for extreme in map(int, torch.aminmax(edge_index)):
+            if not 0 <= extreme < len(atomic_numbers):
+                raise IndexError(f"edge_index holds {extreme}, out of range for {len(atomic_numbers)} atoms")
+    if not edge_vectors.isfinite().all():
+        raise ValueError("edge_vectors holds values that are not finite")

@@ -1,0 +1,53 @@
+"""Loading and calling a package."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from equi_export.package.archive import Manifest, read_manifest, replacing
+from equi_export.package.errors import PackageError
+from equi_export.package.inputs import prepare_inputs
+from equi_export.package.machine import check_machine
+
+
+class Package:
+    """A compiled model. Call it as the model was called; its inputs are checked first."""
+
+    def __init__(self, path: Path, manifest: Manifest, device: torch.device) -> None:
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self.path, self.manifest = path, manifest
+        self.device = device if device.type == "cuda" else torch.device(device.type)
+        # torch's Python wrapper around this loader probes the CPU with a compiler, which may be absent.
+        index = device.index if device.type == "cuda" else -1
+        self._runner = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, index)  # type: ignore[call-arg]
+        self._output_structure = pytree.treespec_loads(self._runner.get_call_spec()[1])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = self._runner.boxed_run(prepare_inputs(self.manifest, self.device, args, kwargs))
+        return pytree.tree_unflatten(outputs, self._output_structure)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Copy the package to `path`. A file already there stays whole if this fails."""
+        with replacing(Path(path).expanduser()) as scratch:
+            shutil.copyfile(self.path, scratch)
+            if read_manifest(scratch) != self.manifest:
+                raise PackageError(f"{self.path} was replaced after it was loaded, so it cannot be copied")
+
+    def __repr__(self) -> str:
+        return f"Package({str(self.path)!r}, {self.manifest['dtype']} on {self.device})"
+
+
+def load(path: str | os.PathLike[str], device: torch.device | str | None = None) -> Package:
+    """Open a package made by `export`. It holds native code: load only what you trust."""
+    path = Path(path).expanduser().absolute()
+    manifest = read_manifest(path)
+    device = torch.device(manifest["device"] if device is None else device)
+    check_machine(path, manifest, device)
+    return Package(path, manifest, device)

@@ -1,0 +1,60 @@
+"""What a package needs of the machine, and whether this one has it."""
+
+from __future__ import annotations
+
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from equi_export.package.archive import Manifest
+from equi_export.package.errors import PackageError
+
+# The instruction sets that a compiler may use unasked, by their names in /proc/cpuinfo.
+_INSTRUCTION_SETS = re.compile(r"avx.*|s?sse.*|fma4?|f16c|bmi\d|abm|popcnt|movbe|gfni|asimd.*|sve.*|bf16|i8mm|atomics")
+
+
+def cpu_features() -> list[str]:
+    cpuinfo = Path("/proc/cpuinfo")
+    found = re.search(r"^(?:flags|Features)\s*:(.*)$", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE)
+    return sorted(filter(_INSTRUCTION_SETS.fullmatch, found[1].split())) if found else []
+
+
+def _gpu_architecture(device: torch.device) -> str:
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+
+
+def requirements(device: torch.device) -> Manifest:
+    return {
+        "torch": str(torch.__version__),
+        "platform": f"{platform.system()}-{platform.machine()}",
+        "cpu_features": cpu_features(),
+        "device": device.type,
+        "gpu_architecture": _gpu_architecture(device) if device.type == "cuda" else None,
+    }
+
+
+def check_machine(path: Path, manifest: Manifest, device: torch.device) -> None:
+    """Native code for another machine would crash the process, so it is refused before it is loaded."""
+    if mismatch := _mismatch(manifest, device):
+        raise PackageError(
+            f"{path} {mismatch}. Build it again on this machine: "
+            f"equi-export compile MODEL -o {path.name} --device {device.type}"
+        )
+
+
+def _mismatch(manifest: Manifest, device: torch.device) -> str | None:
+    if manifest["device"] != device.type:
+        return f"was built for {manifest['device']}, not {device.type}"
+    if device.type == "cuda" and not torch.cuda.is_available():
+        return "needs a CUDA GPU, and torch finds none"
+    here = requirements(device)
+    if manifest["torch"].split(".")[:2] != here["torch"].split(".")[:2]:
+        return f"was built with torch {manifest['torch']}, and this is torch {here['torch']}"
+    for field in ("platform", "gpu_architecture"):
+        if manifest[field] != here[field]:
+            return f"was built for {manifest[field]}, and this is {here[field]}"
+    if missing := sorted(set(manifest["cpu_features"]) - set(here["cpu_features"])):
+        return f"needs CPU features that this machine lacks ({', '.join(missing)})"
+    return None

@@ -1,0 +1,118 @@
+"""The one signature of an exported potential, around any family's energy."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from equi_export.kernels.assertions import checked_index, require
+from equi_export.nn.evaluator import Evaluator
+from equi_export.polynomial.paths import PathSum, Segment
+
+_MAX_ATOMIC_NUMBER = 118
+# Where edges past the cutoff are moved to: outside every envelope, and safe in any power.
+_BEYOND_CUTOFF = 6.0
+
+
+class Adapter(torch.nn.Module, abc.ABC):
+    """What a model family has to provide. It is built from the converted model and a head's name."""
+
+    cutoff: float  # Å
+    layers: int  # message passes: an atom sees `layers * cutoff` far
+    atomic_numbers: list[int]  # in the order of the model's species
+    head: str | None
+    reference_energies: Tensor  # float64, one for each species
+
+    @abc.abstractmethod
+    def forward(self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor) -> Tensor:
+        """Each atom's energy without its reference energy.
+
+        `vectors` point from centre to neighbour. An edge that is not `inside` the cutoff must
+        contribute nothing.
+        """
+
+    @abc.abstractmethod
+    def source_energies(
+        self, source: torch.nn.Module, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor
+    ) -> Tensor:
+        """Each atom's whole energy from the unconverted model's own `forward`, to verify against."""
+
+
+class Potential(torch.nn.Module):
+    species: Tensor
+    reference_energies: Tensor
+
+    def __init__(self, adapter: Adapter, elements: Sequence[int]) -> None:
+        super().__init__()
+        self.adapter = adapter
+        species = torch.full((_MAX_ATOMIC_NUMBER + 2,), -1, dtype=torch.int64)
+        for number in elements:
+            species[number] = adapter.atomic_numbers.index(number)
+        self.register_buffer("species", species)
+        self.register_buffer("reference_energies", adapter.reference_energies)
+        self.accumulate = Evaluator(_forces_and_virials())
+
+    def forward(self, atomic_numbers: Tensor, edge_index: Tensor, edge_vectors: Tensor, owned: Tensor) -> dict[str, Tensor]:
+        atoms = atomic_numbers.shape[0]
+        torch._check(owned.shape[0] == atoms)
+        torch._check(edge_vectors.shape[0] == edge_index.shape[1])
+        # The table's last entry is no element, and stands for every number outside it.
+        last = _MAX_ATOMIC_NUMBER + 1
+        species = self.species[torch.where(atomic_numbers < 0, last, atomic_numbers.clamp(max=last))]
+        species = torch.where(require(species >= 0, "atomic_numbers holds an element that the model lacks"), species, 0)
+        centres, neighbours = checked_index(edge_index, atoms, "edge_index").unbind(0)
+
+        with torch.enable_grad():
+            vectors = edge_vectors.detach().requires_grad_()
+            outside = vectors.detach().square().sum(1) >= self.adapter.cutoff**2  # false for NaN, which must show
+            moved = torch.where(outside[:, None], self.adapter.cutoff + _BEYOND_CUTOFF, vectors)
+            energies = torch.where(owned, self.adapter(species, centres, neighbours, moved, ~outside), 0)
+            [gradients] = torch.autograd.grad(energies, vectors, torch.ones_like(energies))
+
+        rows = {0: atoms, 1: atoms, 2: atoms}
+        pulls, pushes, virials = self.accumulate([gradients, edge_vectors], {}, rows, {0: centres, 1: neighbours, 2: centres})
+        return {
+            "energies": energies.detach().double() + torch.where(owned, self.reference_energies[species], 0),
+            "forces": pulls - pushes,
+            "virials": virials.unflatten(1, (3, 3)),
+            "edge_gradients": gradients,
+        }
+
+
+def _forces_and_virials() -> PathSum:
+    """(gradient g, vector r) -> (g, g, minus the symmetric part of r g). A kernel sums these without atomics."""
+
+    def entry(operand: int, offset: int) -> Segment:
+        return Segment(operand, offset, "", ())
+
+    paths = [("", 1.0, [entry(0, i)], entry(output, i)) for output in (0, 1) for i in range(3)]
+    paths += [
+        ("", -0.5, [entry(0, i), entry(1, j)], entry(2, column))
+        for i in range(3)
+        for j in range(3)
+        for column in (3 * i + j, 3 * j + i)
+    ]
+    return PathSum.build([3, 3], [3, 3, 9], paths)
+
+
+def source_outputs(
+    adapter: Adapter, source: torch.nn.Module, atomic_numbers: Tensor, edge_index: Tensor, edge_vectors: Tensor, owned: Tensor
+) -> dict[str, Tensor]:
+    """The contract's outputs from the source model and plain torch, sharing no kernel with `Potential`."""
+    species = atomic_numbers.new_tensor([adapter.atomic_numbers.index(z) for z in atomic_numbers.tolist()])
+    with torch.enable_grad():
+        vectors = edge_vectors.detach().requires_grad_()
+        inside = vectors.norm(dim=1) < adapter.cutoff
+        energies = owned * adapter.source_energies(source, species, *edge_index[:, inside].unbind(), vectors[inside])
+        [gradients] = torch.autograd.grad(energies.sum(), vectors, materialize_grads=True)
+    centres, neighbours = edge_index
+    products = edge_vectors[:, :, None] * gradients[:, None, :]
+    return {
+        "energies": energies.detach().double(),
+        "forces": vectors.new_zeros(len(owned), 3).index_add(0, centres, gradients).index_add(0, neighbours, -gradients),
+        "virials": vectors.new_zeros(len(owned), 3, 3).index_add(0, centres, -(products + products.mT) / 2),
+        "edge_gradients": gradients,
+    }
