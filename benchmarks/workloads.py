@@ -110,7 +110,7 @@ def mace_model(
 
 def _scale_to_order_one(model: Any) -> None:
     def largest_force() -> float:
-        return float(np.abs(mace_calculator(model, head=model.heads[0]).get_forces(perovskite(1))).max())
+        return float(np.abs(mace_calculator(model, head=model.heads[-1]).get_forces(perovskite(1))).max())
 
     spreads: list[float] = []
     for interaction, product in zip(model.interactions, model.products):

@@ -9,11 +9,17 @@ __version__ = "0.1.0"
 _HOMES = {
     "ChannelWiseTensorProduct": "nn.tensor_products",
     "FullyConnectedTensorProduct": "nn.tensor_products",
+    "Inversion": "nn.rotation",
     "Linear": "nn.linear",
+    "Rotation": "nn.rotation",
     "SegmentedPolynomial": "nn.segmented_polynomial",
     "SphericalHarmonics": "nn.spherical_harmonics",
     "SymmetricContraction": "nn.symmetric_contraction",
     "TransposeIrrepsLayout": "nn.transpose",
+    "TransposeSegments": "nn.transpose",
+    "encode_rotation_angle": "nn.rotation",
+    "vector_to_euler_angles": "nn.rotation",
+    "Adapter": "potentials.adapter",
     "backend": "kernels.selection",
     "convert": "conversion.swap",
     "export": "aoti.pipeline",
@@ -21,10 +27,28 @@ _HOMES = {
     "ExportError": "package.errors",
     "PackageError": "package.errors",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "layers"]
+
+_CUET_ONLY = {
+    "TriMulPrecision",
+    "attention_pair_bias",
+    "mask_to_kv_lengths",
+    "onnx_custom_translation_table",
+    "register_tensorrt_plugins",
+    "triangle_attention",
+    "triangle_multiplicative_update",
+}
+_CUET_DEPRECATED = {"EquivariantTensorProduct", "IWeightedSymmetricTensorProduct", "SymmetricTensorProduct", "TensorProduct"}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "layers":
+        return import_module(f"{__name__}.layers")
+    # An ImportError, because `from equi_export import ...` would drop an AttributeError's message.
+    if name in _CUET_ONLY:
+        raise ImportError(f"{name} is outside the scope of equi_export: import it from cuequivariance_torch")
+    if name in _CUET_DEPRECATED:
+        raise ImportError(f"cuequivariance_torch has deprecated {name}: use equi_export.SegmentedPolynomial")
     if name not in _HOMES:
         raise AttributeError(f"module 'equi_export' has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

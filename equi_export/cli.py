@@ -30,7 +30,8 @@ def _parser() -> argparse.ArgumentParser:
 
     build = commands.add_parser("compile", help="export a saved model to a .pt2 package")
     build.set_defaults(run=_compile)
-    build.add_argument("model", type=Path, help="a model saved with torch.save; it is code, so it must be trusted")
+    build.add_argument("model", type=Path, help="a model saved with torch.save, a SevenNet checkpoint or name (7net-0), or a NequIP .ckpt or "
+        ".nequip.zip; such files are code, so use only those you trust")
     build.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.pt2")
     build.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     build.add_argument("--dtype", choices=["float32", "float64"], help="default: the model's")

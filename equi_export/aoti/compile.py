@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import os
 import warnings
@@ -31,7 +32,7 @@ class _Entry(torch.nn.Module):
         leaves, self.structure = pytree.tree_flatten(traced.outputs)
         self.fixed = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         inputs = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         sizes: dict[Any, Any] = {}
         for expression, size in zip(itertools.chain(*self.shapes), itertools.chain(*(x.shape for x in inputs))):
@@ -50,14 +51,30 @@ class _Entry(torch.nn.Module):
         return pytree.tree_unflatten(leaves, self.structure)
 
 
+def _entry_for(traced: Traced, signature: Signature) -> tuple[_Entry, list[str]]:
+    """torch.export matches dynamic sizes to parameters by name, and its releases disagree on *args."""
+    names = [*(f"positional_{i}" for i in range(len(signature.args))), *signature.kwargs]
+
+    class Entry(_Entry):
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            return self.run(*args, **kwargs)
+
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ["self_", *names]]
+    Entry.forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return Entry(traced, signature), names
+
+
 def compile_graph(traced: Traced, signature: Signature, native: NativeCode, library: str, folder: Path) -> Path:
     """`library` is the name of a static library in `folder`."""
-    examples = [x.new_zeros(hints) for x, hints in zip(signature.tensors.values(), traced.hints)]
-    dynamic = torch.export.ShapesCollection()
-    for example, shape in zip(examples, traced.shapes):
-        dynamic[example] = {dim: torch.export.Dim.DYNAMIC for dim, size in enumerate(shape) if not size.is_number}
-    args, kwargs = signature.call_with(examples)
-    entry = _Entry(traced, signature)
+    args, kwargs = signature.call_with([x.new_zeros(hints) for x, hints in zip(signature.tensors.values(), traced.hints)])
+    entry, names = _entry_for(traced, signature)
+    shapes = iter(traced.shapes)
+
+    def axes(leaf: Any) -> Any:
+        sizes = next(shapes) if isinstance(leaf, Tensor) else []
+        return {dim: torch.export.Dim.DYNAMIC for dim, size in enumerate(sizes) if not size.is_number} or None
+
+    dynamic = dict(zip(names, pytree.tree_map(axes, [*args, *kwargs.values()])))
     options = {
         "aot_inductor.custom_ops_to_c_shims": native.declarations,
         "aot_inductor.custom_op_libs": [library],
@@ -66,7 +83,7 @@ def compile_graph(traced: Traced, signature: Signature, native: NativeCode, libr
     }
     with torch.no_grad(), _on_link_path(folder), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
-        program = torch.export.export(entry, args, kwargs, dynamic_shapes=dynamic.dynamic_shapes(entry, args, kwargs))
+        program = torch.export.export(entry, args, kwargs, dynamic_shapes=dynamic)
         path = str(folder / "compiled.pt2")
         return Path(torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=options))
 

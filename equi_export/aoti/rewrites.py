@@ -19,7 +19,7 @@ def simplify(module: fx.GraphModule) -> None:
     _refuse_mutation(module)
     for graph_module in graph_modules(module):
         _drop_aliases(graph_module.graph)
-        _merge_repeats(graph_module.graph)
+        merge_repeats(graph_module.graph)
         graph_module.graph.eliminate_dead_code()
         _fold_constants(graph_module)
         _lift_scalars(graph_module)
@@ -53,7 +53,7 @@ def _drop_aliases(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def _merge_repeats(graph: fx.Graph) -> None:
+def merge_repeats(graph: fx.Graph) -> None:
     """Compute equal things once, such as the lookups that every layer makes on the same edges."""
     seen: dict[Any, fx.Node] = {}
     for node in list(graph.nodes):

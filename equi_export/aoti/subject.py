@@ -21,6 +21,7 @@ from equi_export.kernels.selection import backend
 from equi_export.nn.segmented_polynomial import SegmentedPolynomial
 from equi_export.package.errors import ExportError
 from equi_export.potentials import structures
+from equi_export.potentials.adapter import Adapter
 from equi_export.potentials.choices import choose_elements
 from equi_export.potentials.contract import Potential, source_outputs
 from equi_export.potentials.families import adapter_for
@@ -148,6 +149,9 @@ def _cast(module: Any, dtype: torch.dtype | None) -> Any:
     for layer in module.modules():
         if isinstance(layer, SegmentedPolynomial):
             layer.math_dtype = None
+    if isinstance(module, Adapter):
+        module.cast(dtype)
+        return module
     return module.to(dtype)
 
 

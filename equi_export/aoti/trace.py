@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import random
 import traceback
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -125,7 +126,8 @@ def _trace(
     shapes = [[environment.replace(sympy.sympify(size)) for size in shape] for shape in symbols]
     _check_required_axes(signature, axes, symbols, shapes, environment)
     free = list(dict.fromkeys(size for size in itertools.chain(*shapes) if size.is_Symbol))
-    bounds = {symbol: _bounds(environment, symbol) for symbol in free}
+    needed = _smallest_sizes(graph, environment)
+    bounds = {symbol: _bounds(environment, symbol, needed[symbol]) for symbol in free}
     _check_guards(environment, bounds)
     given = {environment.replace(size.node.expr): name for name, size in named.items() if not name.startswith("input")}
     labels = {symbol: given.get(symbol, f"n{i}") for i, symbol in enumerate(free)}
@@ -143,10 +145,29 @@ def _new_size(environment: ShapeEnv, name: str, hint: int, axis: Axis) -> Any:
     return environment.create_symintnode(symbol, hint=hint, source=source)
 
 
-def _bounds(environment: ShapeEnv, symbol: sympy.Symbol) -> tuple[int, int | None]:
+def _smallest_sizes(module: torch.fx.GraphModule, environment: ShapeEnv) -> Counter[sympy.Expr]:
+    """The tracer takes every size to be at least 2, so x[1] and x[:2] leave no guard behind."""
+    needed: Counter[sympy.Expr] = Counter()
+    for node in module.graph.nodes:
+        if node.target in (torch.ops.aten.select.int, torch.ops.aten.slice.Tensor) and len(node.args) > 2:
+            source, dim, start, *rest = node.args
+            size = source.meta["val"].shape[dim]
+            if not isinstance(size, torch.SymInt) or not isinstance(start, int):
+                continue
+            if node.target is torch.ops.aten.select.int:
+                reach = max(start + 1, -start)
+            elif isinstance(length := node.meta["val"].shape[dim], int):
+                reach = max(start + length, -start) if rest and length else 0
+            else:
+                continue
+            needed |= Counter({environment.replace(size.node.expr): reach})
+    return needed
+
+
+def _bounds(environment: ShapeEnv, symbol: sympy.Symbol, needed: int) -> tuple[int, int | None]:
     limits = environment.var_to_range[symbol]
     bounded = isinstance(limits.upper, sympy.Integer) and limits.upper < 2**40
-    return int(limits.lower) if limits.lower > 2 else 0, int(limits.upper) if bounded else None
+    return int(limits.lower) if limits.lower > 2 else needed, int(limits.upper) if bounded else None
 
 
 def _check_required_axes(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import cuequivariance as cue
 import torch
 
 from equi_export.conversion.errors import NotConvertible
@@ -13,7 +14,7 @@ from equi_export.nn.segmented_polynomial import SegmentedPolynomial
 from equi_export.nn.spherical_harmonics import SphericalHarmonics
 from equi_export.nn.symmetric_contraction import SymmetricContraction
 from equi_export.nn.tensor_products import ChannelWiseTensorProduct, FullyConnectedTensorProduct
-from equi_export.nn.transpose import TransposeSegments
+from equi_export.nn.transpose import TransposeIrrepsLayout, TransposeSegments
 
 
 def segmented_polynomial(source: Any) -> SegmentedPolynomial:
@@ -78,3 +79,9 @@ def transpose_segments(source: Any) -> torch.nn.Module:
         return TransposeSegments([(u, v) for _, u, v, _ in source.f._info.tolist()])
     tails = [node.args[1] for node in source.f.graph.nodes if node.target is operator.add]
     return TransposeSegments([tail for tail in tails if len(tail) == 2])
+
+
+def transpose_layout(source: Any) -> torch.nn.Module:
+    layer = TransposeIrrepsLayout(cue.Irreps("O3", "0e"), source=source.source, target=source.target)
+    layer.f = torch.nn.Identity() if isinstance(source.f, torch.nn.Identity) else transpose_segments(source.f)
+    return layer

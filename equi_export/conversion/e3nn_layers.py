@@ -151,6 +151,17 @@ class TensorProduct(_StandIn):
         return f"{self.irreps_in1} x {self.irreps_in2} -> {self.irreps_out}"
 
 
+class TensorSquare(TensorProduct):
+    """`e3nn.o3.TensorSquare`"""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(source)
+        self.irreps_in = source.irreps_in
+
+    def forward(self, x: Tensor, weight: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        return super().forward(x, x, weight)
+
+
 def _product_paths(source: Any, channels_last: bool) -> tuple[PathSum, tuple[list[int], list[int]]]:
     """The product's paths, and the columns to append to each input for the modes that pair channels."""
     irreps = (source.irreps_in1, source.irreps_in2, source.irreps_out)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from equi_export.conversion import e3nn_layers, mace_layers
+from equi_export.nn.batch_norm import BatchNorm
 from equi_export.nn.linear import Linear
+from equi_export.nn.rotation import Inversion, Rotation
 from equi_export.nn.segmented_polynomial import SegmentedPolynomial
 from equi_export.nn.spherical_harmonics import SphericalHarmonics
 from equi_export.nn.symmetric_contraction import SymmetricContraction
@@ -54,15 +56,23 @@ def example_arguments(layer: Any, rows: int, dtype: torch.dtype, device: torch.d
             return {"x": floats(rows, layer.irreps_in.dim), "indices": choices(layer.num_elements)}
         case SphericalHarmonics():
             return {"vectors": floats(rows, 3)}
+        case Rotation():
+            return {**dict(zip(("gamma", "beta", "alpha"), floats(3, rows))), "x": floats(rows, layer.irreps.dim)}
+        case Inversion():
+            return {"x": floats(rows, layer.irreps.dim)}
+        case BatchNorm():
+            return {"input": floats(rows, layer.irreps.dim)}
         case SegmentedPolynomial():
             return {"inputs": [floats(rows, size) for size in layer.m.input_sizes]}
-        case TransposeIrrepsLayout():
+        case TransposeIrrepsLayout(f=TransposeSegments()):
             return {"x": floats(rows, sum(layer.f.sizes))}
         case TransposeSegments() | e3nn_layers.Extract():
             return {"x": floats(rows, sum(layer.sizes))}
         case e3nn_layers.Linear():
             given = {"features": floats(rows, layer.irreps_in.dim), **weights("weight", layer.weight_numel)}
             return {**given, **weights("bias", layer.bias_numel)}
+        case e3nn_layers.TensorSquare():
+            return {"x": floats(rows, layer.irreps_in.dim), **weights("weight", layer.weight_numel)}
         case e3nn_layers.TensorProduct():
             given = {"x": floats(rows, layer.irreps_in1.dim), "y": floats(rows, layer.irreps_in2.dim)}
             return {**given, **weights("weight", layer.weight_numel)}

@@ -1,4 +1,4 @@
-"""Stand-ins for mace-torch's own contraction and for its gather, product and scatter."""
+"""A stand-in for mace-torch's own contraction."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from equi_export.conversion import e3nn_layers
 from equi_export.conversion.errors import NotConvertible
 from equi_export.kernels.assertions import require
 from equi_export.nn.evaluator import Evaluator
-from equi_export.nn.tensor_products import ChannelWiseTensorProduct
 from equi_export.nn.transpose import TransposeSegments
 from equi_export.polynomial.paths import PathSum, Segment
 
@@ -81,33 +79,3 @@ def _per_monomial(basis: np.ndarray) -> tuple[list[tuple[int, ...]], np.ndarray]
             rows[int(component), *powers] = total[component]  # type: ignore[index]
     monomials = sorted(rows)
     return monomials, np.array([rows[monomial] for monomial in monomials]).reshape(len(rows), basis.shape[-1])
-
-
-class Convolution(torch.nn.Module):
-    """A product with the gather and scatter around it, called as MACE calls its fused convolutions."""
-
-    def __init__(self, product: e3nn_layers.TensorProduct | ChannelWiseTensorProduct) -> None:
-        super().__init__()
-        self.product = product
-        self.weight_numel, self.irreps_out = product.weight_numel, product.irreps_out
-
-    def forward(self, node_feats: Tensor, edge_attrs: Tensor, tp_weights: Tensor, edge_index: Tensor) -> Tensor:
-        senders, receivers = edge_index[0], edge_index[1]
-        if isinstance(self.product, e3nn_layers.TensorProduct):
-            return self.product.convolve(node_feats, edge_attrs, tp_weights, senders, receivers)
-        return self.product(node_feats, edge_attrs, tp_weights, senders, None, receivers, node_feats.shape[0])
-
-
-def fuse_convolution(block: torch.nn.Module) -> bool:
-    """Switch one of MACE's own interaction blocks to its fused branch, if it has one."""
-    forward, product = type(block).forward, getattr(block, "conv_tp", None)
-    if (
-        forward.__module__ != "mace.modules.blocks"
-        or not forward.__qualname__.startswith("RealAgnostic")
-        or "conv_fusion" not in forward.__code__.co_consts
-        or hasattr(block, "conv_fusion")
-        or not isinstance(product, e3nn_layers.TensorProduct | ChannelWiseTensorProduct)
-    ):
-        return False
-    block.conv_tp, block.conv_fusion = Convolution(product), True  # type: ignore[assignment]
-    return True

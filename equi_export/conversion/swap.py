@@ -13,12 +13,13 @@ from torch.utils import _pytree as pytree
 from equi_export.conversion import cuet_layers, e3nn_layers, mace_layers
 from equi_export.conversion.errors import NotConvertible
 from equi_export.conversion.examples import example_arguments, placement
+from equi_export.conversion.fusion import fused
+from equi_export.conversion.identity import forward_owner, is_customised
 from equi_export.kernels.selection import backend
 
 Builder = Callable[[Any], torch.nn.Module]
 
-# Keyed by the library and class that define `forward`, so a subclass counts unless it overrides
-# that, and no library has to be imported to look for its modules.
+# By `forward_owner`.
 _BUILDERS: dict[tuple[str, str], Builder] = {
     ("cuequivariance_torch", "ChannelWiseTensorProduct"): cuet_layers.channel_wise,
     ("cuequivariance_torch", "FullyConnectedTensorProduct"): cuet_layers.fully_connected,
@@ -26,19 +27,22 @@ _BUILDERS: dict[tuple[str, str], Builder] = {
     ("cuequivariance_torch", "SegmentedPolynomial"): cuet_layers.segmented_polynomial,
     ("cuequivariance_torch", "SphericalHarmonics"): cuet_layers.spherical_harmonics,
     ("cuequivariance_torch", "SymmetricContraction"): cuet_layers.symmetric_contraction,
+    ("cuequivariance_torch", "TransposeIrrepsLayout"): cuet_layers.transpose_layout,
     ("cuequivariance_torch", "TransposeSegments"): cuet_layers.transpose_segments,
     ("e3nn", "Extract"): lambda source: e3nn_layers.Extract(source, single=type(source).__name__ == "ExtractIr"),
     ("e3nn", "Linear"): e3nn_layers.Linear,
     ("e3nn", "SphericalHarmonics"): e3nn_layers.SphericalHarmonics,
     ("e3nn", "TensorProduct"): e3nn_layers.TensorProduct,
+    ("e3nn", "TensorSquare"): e3nn_layers.TensorSquare,
     ("mace", "SymmetricContraction"): mace_layers.SymmetricContraction,
 }
+_PLAIN_TORCH = {("e3nn", "Gate"), ("e3nn", "_Layer"), ("cuequivariance_torch", "BatchNorm")}
 
 
 class Outcome(NamedTuple):
     name: str
     kind: str
-    action: str  # "swapped", "fused" or "left"
+    action: str  # "swapped", "fused", "kept" or "left"
     reason: str = ""
 
     def __str__(self) -> str:
@@ -48,7 +52,7 @@ class Outcome(NamedTuple):
 def convert(model: torch.nn.Module, *, report: Callable[[str], object] | None = None) -> torch.nn.Module:
     """A trainable copy of `model` whose cuEquivariance, e3nn and MACE layers run on our kernels.
 
-    `report`, such as `print`, gets a line for each module that was swapped, fused or left.
+    `report`, such as `print`, gets a line for each module that was swapped, fused, kept or left.
     One that had to be left also raises a warning.
     """
     converted, outcomes = convert_with_outcomes(model)
@@ -71,16 +75,14 @@ def convert_with_outcomes(model: torch.nn.Module) -> tuple[torch.nn.Module, list
     with torch.random.fork_rng(devices=[]):
         outcomes = list(_swap_within(model, "", placement(model)[0], memo))
     converted = copy.deepcopy(model, memo)
-    for name, module in list(converted.named_modules()):
-        if mace_layers.fuse_convolution(module):
+    for name, module in list(converted.named_modules(remove_duplicate=False)):
+        if (replacement := fused(module)) is not None:
             outcomes.append(Outcome(name, type(module).__name__, "fused"))
+            if name:
+                converted.set_submodule(name, replacement.train(module.training))
+            else:
+                converted = replacement
     return converted, outcomes
-
-
-def forward_owner(module: torch.nn.Module) -> tuple[str, str]:
-    """The library and the class whose `forward` this module runs."""
-    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-    return owner.__module__.partition(".")[0], owner.__name__
 
 
 def _swap_within(module: torch.nn.Module, name: str, device: torch.device, memo: dict[int, Any]) -> Iterator[Outcome]:
@@ -97,15 +99,15 @@ def _swap_within(module: torch.nn.Module, name: str, device: torch.device, memo:
         else:
             yield Outcome(name, kind, "swapped")
     else:
+        if forward_owner(module) in _PLAIN_TORCH:
+            yield Outcome(name, kind, "kept", "its own code is plain torch, and traces as it is")
         for child_name, child in module.named_children():
             yield from _swap_within(child, f"{name}.{child_name}".lstrip("."), device, memo)
 
 
 def _replacement(source: torch.nn.Module, builder: Builder, device: torch.device, memo: dict[int, Any]) -> torch.nn.Module:
-    if "forward" in vars(source):
-        raise NotConvertible("its forward method was replaced")
-    if source._forward_hooks or source._forward_pre_hooks or source._backward_hooks:
-        raise NotConvertible("it has hooks")
+    if is_customised(source):
+        raise NotConvertible("it has hooks, or its forward method was replaced")
     if list(source.parameters()):
         device = placement(source)[0]
     layer = copy.deepcopy(builder(source), memo).to(device).train(source.training)

@@ -12,9 +12,20 @@ from equi_export.kernels.call import Call
 from equi_export.kernels.cpp.launch import launch
 from equi_export.kernels.problems import check_operands, empty_outputs
 from equi_export.kernels.registry import backward_name, lookup, tangent_name
+from equi_export.kernels.triton.grouping import RowIndex
+from equi_export.kernels.triton.launch import evaluate_triton, triton_polynomial
 from equi_export.polynomial.form import PER_ROW, SHARED
 
-Evaluate = Callable[[str, str, Call], Sequence[Tensor]]
+
+class Route:
+    """The backend of a layer's call, and what its derivatives reuse of it."""
+
+    def __init__(self, backend: str, layer: int = 0) -> None:
+        self.backend, self.layer = backend, layer
+        self.row_indices: dict[int, RowIndex] = {}
+
+
+Evaluate = Callable[[Route, str, Call], Sequence[Tensor]]
 
 
 @torch.library.custom_op("equi_export::cpp_polynomial", mutates_args=(), device_types="cpu")
@@ -33,29 +44,31 @@ def _(name: str, *call: Any) -> list[Tensor]:
     return empty_outputs(name, Call(*call))
 
 
-def evaluate(backend: str, name: str, call: Call) -> Sequence[Tensor]:
+def evaluate(route: Route, name: str, call: Call) -> Sequence[Tensor]:
     """Run the polynomial registered as `name` on a backend with generated kernels."""
     # An op's own autograd serves torch.compile but not torch.func; a Function is the other way round.
     if torch.compiler.is_compiling():
-        return _call_op(backend, name, call)
-    return _Evaluation.apply(_Layout.of(backend, name, call), *call.inputs, *call.indices)
+        return _call_op(route, name, call)
+    return _Evaluation.apply(_Layout.of(route, name, call), *call.inputs, *call.indices)
 
 
-def _call_op(backend: str, name: str, call: Call) -> Sequence[Tensor]:
+def _call_op(route: Route, name: str, call: Call) -> Sequence[Tensor]:
+    if route.backend == "triton":
+        return evaluate_triton(name, call, route.row_indices, route.layer)
     return cpp_polynomial(name, *call)
 
 
 class _Layout:
     """A call without its tensors. Not a tuple, which torch.func would take apart."""
 
-    def __init__(self, backend: str, name: str, addressing: list[int], rows: int, output_rows: list[int]) -> None:
-        self.backend, self.name = backend, name
+    def __init__(self, route: Route, name: str, addressing: list[int], rows: int, output_rows: list[int]) -> None:
+        self.route, self.name = route, name
         self.addressing, self.rows, self.output_rows = addressing, rows, output_rows
         self.num_inputs = len(addressing) - len(output_rows)
 
     @classmethod
-    def of(cls, backend: str, name: str, call: Call) -> _Layout:
-        return cls(backend, name, call.addressing, call.rows, call.output_rows)
+    def of(cls, route: Route, name: str, call: Call) -> _Layout:
+        return cls(route, name, call.addressing, call.rows, call.output_rows)
 
     def call(self, tensors: Sequence[Tensor]) -> Call:
         inputs, indices = list(tensors[: self.num_inputs]), list(tensors[self.num_inputs :])
@@ -67,6 +80,8 @@ def _gradients(ctx: Any, needed: Sequence[bool], cotangents: Sequence[Tensor | N
     layout, call = ctx.layout, ctx.layout.call(ctx.saved_tensors)
     links = [(i, j) for i, j in lookup(layout.name).dependencies if needed[i] and cotangents[j] is not None]
     wanted, given = sorted({i for i, _ in links}), sorted({j for _, j in links})
+    for row_index in layout.route.row_indices.values():
+        row_index.current = False
     gradients: list[Tensor | None] = [None] * layout.num_inputs
     if wanted:
         reads, writes = call.addressing[: layout.num_inputs], call.addressing[layout.num_inputs :]
@@ -77,7 +92,7 @@ def _gradients(ctx: Any, needed: Sequence[bool], cotangents: Sequence[Tensor | N
             call.rows,
             [call.inputs[i].shape[0] for i in wanted],
         )
-        for i, gradient in zip(wanted, run(layout.backend, backward_name(layout.name, wanted, given), backward)):
+        for i, gradient in zip(wanted, run(layout.route, backward_name(layout.name, wanted, given), backward)):
             gradients[i] = gradient
     return gradients
 
@@ -85,7 +100,7 @@ def _gradients(ctx: Any, needed: Sequence[bool], cotangents: Sequence[Tensor | N
 class _Evaluation(torch.autograd.Function):
     @staticmethod
     def forward(layout: _Layout, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(_call_op(layout.backend, layout.name, layout.call(tensors)))
+        return tuple(_call_op(layout.route, layout.name, layout.call(tensors)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -107,13 +122,13 @@ class _Evaluation(torch.autograd.Function):
         varied = call._replace(
             addressing=[*reads, *(reads[i] for i in given), *writes], inputs=[*call.inputs, *given.values()]
         )
-        return tuple(evaluate(layout.backend, tangent_name(layout.name, list(given)), varied))
+        return tuple(evaluate(layout.route, tangent_name(layout.name, list(given)), varied))
 
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], layout: _Layout, *tensors: Tensor) -> tuple[Any, Any]:
         copies = info.batch_size
         stacked = [x.expand(copies, *x.shape) if d is None else x.movedim(d, 0) for x, d in zip(tensors, in_dims[1:])]
-        outputs = evaluate(layout.backend, layout.name, _side_by_side(layout.call(stacked), copies))
+        outputs = evaluate(Route(layout.route.backend), layout.name, _side_by_side(layout.call(stacked), copies))
         unfolded = tuple(y.unflatten(0, (copies, rows)) for y, rows in zip(outputs, layout.output_rows))
         return unfolded, (0,) * len(unfolded)
 
@@ -138,8 +153,8 @@ def _side_by_side(stacked: Call, copies: int) -> Call:
 
 def _register_autograd(op: Any, backend: str) -> None:
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        name, call = inputs[0], Call(*inputs[1:])
-        ctx.layout = _Layout.of(backend, name, call)
+        name, call = inputs[0], Call(*inputs[1:6])
+        ctx.layout = _Layout.of(Route(backend), name, call)
         ctx.save_for_backward(*call.inputs, *call.indices)
 
     def backward(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Any, ...]:
@@ -151,3 +166,4 @@ def _register_autograd(op: Any, backend: str) -> None:
 
 
 _register_autograd(cpp_polynomial, "cpp")
+_register_autograd(triton_polynomial, "triton")

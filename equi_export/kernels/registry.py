@@ -26,14 +26,18 @@ def tangent_name(name: str, given: Sequence[int]) -> str:
     return f"{name}/tangent:{_join(given)}"
 
 
+def restricted_name(name: str, kept: Sequence[int]) -> str:
+    return f"{name}/restricted:{_join(kept)}"
+
+
 def lookup(name: str) -> Polynomial:
     if name not in _POLYNOMIALS:
         parent, _, step = name.rpartition("/")
         if not parent:
             raise KeyError(f"kernel {name} is unknown in this process: build or load its layer first")
         kind, *lists = step.split(":")
-        derive = {"backward": lookup(parent).backward, "tangent": lookup(parent).tangent}[kind]
-        _POLYNOMIALS[name] = derive(*([int(i) for i in text.split(",") if i] for text in lists))  # type: ignore[operator]
+        derive = getattr(lookup(parent), kind)
+        _POLYNOMIALS[name] = derive(*([int(i) for i in text.split(",") if i] for text in lists))
     return _POLYNOMIALS[name]
 
 

@@ -12,8 +12,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from equi_export.kernels.cpp.compiler import CompilerError, missing_compiler
+from equi_export.kernels.triton.source import missing_triton
 
-BACKENDS = ("aten", "cpp")
+BACKENDS = ("aten", "cpp", "triton")
 
 
 class _Choice(threading.local):
@@ -26,7 +27,7 @@ _choice = _Choice()
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Run the layers called in this block, on this thread, with "aten" or "cpp".
+    """Run the layers called in this block, on this thread, with "aten", "cpp" or "triton".
 
     A backward pass uses the backend of its forward pass. The default follows the tensors' device.
     """
@@ -45,7 +46,7 @@ def chosen_backend() -> str | None:
 
 
 def default_backend(device_type: str) -> str:
-    return "cpp" if device_type == "cpu" else "aten"
+    return {"cpu": "cpp", "cuda": "triton"}.get(device_type, "aten")
 
 
 def select(device_type: str) -> str:
@@ -73,6 +74,8 @@ def require_backend(name: str, device_type: str) -> None:
             raise ValueError(f'the "cpp" backend runs on the CPU, but the tensors are on {device_type}')
         if complaint := missing_compiler():
             raise CompilerError(complaint)
+    elif name == "triton" and (complaint := missing_triton(device_type)):
+        raise CompilerError(complaint)
 
 
 @torch.compiler.assume_constant_result

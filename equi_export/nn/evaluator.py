@@ -81,9 +81,10 @@ class Evaluator(torch.nn.Module):
     def _evaluate(self, call: Call, dtype: torch.dtype) -> Sequence[Tensor]:
         backend = selection.select(call.inputs[0].device.type) if self.has_kernel else "aten"
         if backend != "aten":
-            if not torch.compiler.is_compiling():
-                self._refuse_edited_coefficients()
-            return ops.evaluate(backend, self.kernel_name, call)
+            if torch.compiler.is_compiling():
+                return ops.evaluate(ops.Route(backend), self.kernel_name, call)
+            self._refuse_edited_coefficients()
+            return ops.evaluate(ops.Route(backend, id(self)), self.kernel_name, call)
         inputs = aten.gather_rows(call)
         device = inputs[0].device if inputs else self.coefficients.device
         coefficients = self.coefficients.to(device)

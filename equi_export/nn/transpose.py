@@ -52,7 +52,7 @@ class TransposeIrrepsLayout(torch.nn.Module):
             segments = [(1, irreps.dim)]
         else:
             segments = [(mul, ir.dim) if self.source == cue.mul_ir else (ir.dim, mul) for mul, ir in irreps]
-        self.f = TransposeSegments(segments)
+        self.f: torch.nn.Module = TransposeSegments(segments)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.f(x)

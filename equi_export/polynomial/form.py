@@ -79,6 +79,32 @@ class Polynomial:
             terms,
         )
 
+    def merged(self, operand: int) -> tuple[Polynomial, list[list[tuple[Slot, float]]]]:
+        """The polynomial with one weight for each monomial of its other inputs, in the place of `operand`.
+
+        Also returns the sum of the old operand's slots that each new weight stands for. Every term
+        must hold `operand` once, and all must have the same channel count.
+        """
+        sums: dict[Monomial, list[tuple[Slot, float]]] = defaultdict(list)
+        for monomial, coefficient in self.terms:
+            [weight] = (factor for factor in monomial.factors if factor.operand == operand)
+            others = tuple(factor for factor in monomial.factors if factor.operand != operand)
+            sums[monomial._replace(factors=others)].append((weight, coefficient))
+        [channels] = {monomial.channels for monomial in sums}
+        terms = [(m._replace(factors=(*m.factors, Slot(operand, i * channels, 1))), 1.0) for i, m in enumerate(sums)]
+        sizes = [len(sums) * channels if i == operand else size for i, size in enumerate(self.input_sizes)]
+        return Polynomial.collect(sizes, self.output_sizes, terms), list(sums.values())
+
+    def restricted(self, kept: Sequence[int]) -> Polynomial:
+        """The same inputs, and only the `kept` outputs."""
+        number = {output: i for i, output in enumerate(kept)}
+        terms = [
+            (monomial._replace(output=monomial.output._replace(operand=number[monomial.output.operand])), coefficient)
+            for monomial, coefficient in self.terms
+            if monomial.output.operand in number
+        ]
+        return Polynomial.collect(self.input_sizes, [self.output_sizes[i] for i in kept], terms)
+
     def tangent(self, given: Sequence[int]) -> Polynomial:
         """(inputs, tangents of the `given` inputs) -> tangents of the outputs."""
         tangent = {operand: len(self.input_sizes) + i for i, operand in enumerate(given)}

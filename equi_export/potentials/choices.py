@@ -11,9 +11,11 @@ Re Os Ir Pt Au Hg Tl Pb Bi Po At Rn Fr Ra Ac Th Pa U Np Pu Am Cm Bk Cf Es Fm Md 
 Cn Nh Fl Mc Lv Ts Og""".split()  # noqa: SIM905
 
 
-def choose_head(heads: Sequence[str], head: str | None) -> str:
-    if head is None and len(heads) == 1:
-        return heads[0]
+def choose_head(heads: Sequence[str], head: str | None) -> str | None:
+    if head is None and len(heads) < 2:
+        return heads[0] if heads else None
+    if not heads:
+        raise ValueError(f"the model has no heads, so it has none called {head!r}")
     if head not in heads:
         problem = "the model has several heads" if head is None else f"the model has no head {head!r}"
         raise ValueError(f"{problem}: choose one of {', '.join(heads)} with `head`")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 from collections.abc import Sequence
 
 import torch
@@ -11,34 +10,11 @@ from torch import Tensor
 from equi_export.kernels.assertions import checked_index, require
 from equi_export.nn.evaluator import Evaluator
 from equi_export.polynomial.paths import PathSum, Segment
+from equi_export.potentials.adapter import Adapter
 
 _MAX_ATOMIC_NUMBER = 118
 # Where edges past the cutoff are moved to: outside every envelope, and safe in any power.
 _BEYOND_CUTOFF = 6.0
-
-
-class Adapter(torch.nn.Module, abc.ABC):
-    """What a model family has to provide. It is built from the converted model and a head's name."""
-
-    cutoff: float  # Å
-    layers: int  # message passes: an atom sees `layers * cutoff` far
-    atomic_numbers: list[int]  # in the order of the model's species
-    head: str | None
-    reference_energies: Tensor  # float64, one for each species
-
-    @abc.abstractmethod
-    def forward(self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor) -> Tensor:
-        """Each atom's energy without its reference energy.
-
-        `vectors` point from centre to neighbour. An edge that is not `inside` the cutoff must
-        contribute nothing.
-        """
-
-    @abc.abstractmethod
-    def source_energies(
-        self, source: torch.nn.Module, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor
-    ) -> Tensor:
-        """Each atom's whole energy from the unconverted model's own `forward`, to verify against."""
 
 
 class Potential(torch.nn.Module):
@@ -52,7 +28,7 @@ class Potential(torch.nn.Module):
         for number in elements:
             species[number] = adapter.atomic_numbers.index(number)
         self.register_buffer("species", species)
-        self.register_buffer("reference_energies", adapter.reference_energies)
+        self.register_buffer("reference_energies", torch.tensor(adapter.reference_energies, dtype=torch.float64))
         self.accumulate = Evaluator(_forces_and_virials())
 
     def forward(self, atomic_numbers: Tensor, edge_index: Tensor, edge_vectors: Tensor, owned: Tensor) -> dict[str, Tensor]:

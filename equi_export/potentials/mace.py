@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from equi_export.conversion.swap import forward_owner
+from equi_export.conversion.identity import ancestry, forward_owner, is_customised
 from equi_export.package.errors import ExportError
+from equi_export.potentials.adapter import Adapter
 from equi_export.potentials.choices import choose_head
-from equi_export.potentials.contract import Adapter
 
 # Blocks whose radial networks have no bias, so that they vanish with the radial basis.
 _VANISHING_BLOCKS = {
@@ -21,37 +23,54 @@ _VANISHING_BLOCKS = {
 }
 
 
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """MACE's ZBL term computes in torch's default type, which its calculator sets to the model's."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
+
+
 class MaceAdapter(Adapter):
     @staticmethod
     def recognises(model: torch.nn.Module) -> bool:
-        return any(kind.__module__.startswith("mace.") and "MACE" in kind.__name__ for kind in type(model).__mro__)
+        return any(library == "mace" and "MACE" in name for library, name in ancestry(model))
 
     def __init__(self, model: Any, head: str | None) -> None:
-        super().__init__()
         owner = forward_owner(model)
-        if owner not in {("mace", "MACE"), ("mace", "ScaleShiftMACE")} or "forward" in vars(model):
+        if owner not in {("mace", "MACE"), ("mace", "ScaleShiftMACE")} or is_customised(model):
             raise ExportError(
-                f"{type(model).__name__} has a forward method of its own, and only those of MACE and "
+                f"{type(model).__name__} has a forward method of its own, or hooks, and only those of MACE and "
                 "ScaleShiftMACE are known. Pass example `args` to export it under its own signature."
             )
         if hasattr(model, "joint_embedding"):
             raise ExportError(
                 f"this MACE embeds {', '.join(model.embedding_specs)}, which a potential's package has no input for"
             )
-        self.model = model
-        self.scaled = owner[1] == "ScaleShiftMACE"
-        self.cutoff, self.layers = float(model.r_max), len(model.interactions)
-        self.atomic_numbers = model.atomic_numbers.tolist()
         heads = list(getattr(model, "heads", ["Default"]))
-        self.head = choose_head(heads, head)
-        self.head_index = heads.index(self.head)
-        one_hots = torch.eye(len(self.atomic_numbers), dtype=next(model.parameters()).dtype, device=model.r_max.device)
-        self.reference_energies = model.atomic_energies_fn(one_hots)[:, self.head_index].detach().double()
+        head = choose_head(heads, head)
+        one_hots = torch.eye(len(model.atomic_numbers), dtype=next(model.parameters()).dtype, device=model.r_max.device)
+        super().__init__(
+            model,
+            cutoff=model.r_max.item(),
+            layers=len(model.interactions),
+            atomic_numbers=model.atomic_numbers.tolist(),
+            head=head,
+            reference_energies=model.atomic_energies_fn(one_hots)[:, heads.index(head)].tolist(),
+        )
+        self.scaled, self.head_index = owner[1] == "ScaleShiftMACE", heads.index(head)
 
     def _one_hot(self, species: Tensor, dtype: torch.dtype) -> Tensor:
         return (species[:, None] == torch.arange(len(self.atomic_numbers), device=species.device)).to(dtype)
 
     def forward(self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor) -> Tensor:
+        with _default_dtype(vectors.dtype):
+            return self._energies(species, centres, neighbours, vectors, inside)
+
+    def _energies(self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor) -> Tensor:
         model = self.model
         # MACE's edges run the other way: from the neighbour, which sends, to the centre.
         edge_index, vectors = torch.stack([neighbours, centres]), -vectors
@@ -101,4 +120,5 @@ class MaceAdapter(Adapter):
             "ptr": species.new_tensor([0, len(species)]),
             "head": species.new_tensor([self.head_index]),
         }
-        return source(graph, compute_force=False)["node_energy"]
+        with _default_dtype(vectors.dtype):
+            return source(graph, compute_force=False)["node_energy"]

@@ -9,7 +9,16 @@ import torch
 
 
 def load_model(path: Path) -> torch.nn.Module:
-    """The model in a file, on the CPU. Unpickling runs code, so the file must be trusted."""
+    """The model in a file, or a trained SevenNet by its name. Unpickling runs code: the file must be trusted."""
+    if path.name.startswith("7net") and not path.exists():
+        return _load_sevennet(path)
+    if path.name.endswith((".nequip.zip", ".ckpt")):
+        path.stat()  # NequIP would take a missing file for something to download
+        from nequip.model.saved_models.load_utils import load_saved_model
+        from nequip.utils.global_state import set_global_state
+
+        set_global_state()
+        return load_saved_model(str(path.absolute()))
     with path.open("rb") as file, torch.serialization.safe_globals([slice]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
         try:
@@ -19,9 +28,17 @@ def load_model(path: Path) -> torch.nn.Module:
             raise ModuleNotFoundError(f"{path} needs the package `{error.name}`, which is not installed") from error
         except Exception as error:
             raise ValueError(f"{path} is damaged, or is not a model saved with torch.save ({error})") from error
+    if isinstance(model, dict) and {"model_state_dict", "config"} <= model.keys():
+        return _load_sevennet(path)
     if not isinstance(model, torch.nn.Module):
         raise ValueError(
             f"{path} holds a {type(model).__name__}, such as a training checkpoint, and not a whole model. "
             "Use the file that torch.save(model) wrote; MACE calls it NAME.model."
         )
     return model
+
+
+def _load_sevennet(path: Path) -> torch.nn.Module:
+    from sevenn.util import load_checkpoint
+
+    return load_checkpoint(str(path)).build_model()

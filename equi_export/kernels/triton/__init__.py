@@ -1,0 +1,1 @@
+"""The Triton dialect: launch plan, source, row grouping and torch op."""

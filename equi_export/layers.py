@@ -1,0 +1,6 @@
+"""The counterpart of `cuequivariance_torch.layers`."""
+
+from equi_export.nn.batch_norm import BatchNorm
+from equi_export.nn.dense_convolution import FullyConnectedTensorProductConv
+
+__all__ = ["BatchNorm", "FullyConnectedTensorProductConv"]

@@ -1,0 +1,85 @@
+"""Rotation and inversion of features."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cuequivariance as cue
+import torch
+from torch import Tensor
+
+from equi_export.nn.arguments import Layout, MathDtype, resolve_irreps, resolve_method
+from equi_export.nn.segmented_polynomial import SegmentedPolynomial
+from equi_export.nn.transpose import from_ir_mul, to_ir_mul
+
+
+class _GroupAction(torch.nn.Module):
+    def __init__(
+        self,
+        irreps: cue.Irreps,
+        *,
+        layout: Layout = None,
+        layout_in: Layout = None,
+        layout_out: Layout = None,
+        device: Any = None,
+        math_dtype: MathDtype = None,
+        use_fallback: bool | None = None,
+        method: str | None = None,
+    ) -> None:
+        super().__init__()
+        [self.irreps] = resolve_irreps(irreps)
+        polynomial = self._descriptor().polynomial
+        self.lmax = max((ir.l for _, ir in self.irreps), default=0)
+        self.transpose_in = to_ir_mul(self.irreps, layout_in or layout)
+        self.transpose_out = from_ir_mul(self.irreps, layout_out or layout)
+        self.method = resolve_method(method, use_fallback, "uniform_1d" if len(set(self.irreps.muls)) == 1 else "naive")
+        self.f = SegmentedPolynomial(polynomial, self.method, math_dtype).to(device)
+
+    def _descriptor(self) -> cue.EquivariantPolynomial:
+        raise NotImplementedError
+
+
+class Rotation(_GroupAction):
+    """Rotates by `gamma` about y, then by `beta` about x, then by `alpha` about y."""
+
+    def _descriptor(self) -> cue.EquivariantPolynomial:
+        if not issubclass(self.irreps.irrep_class, cue.SO3 | cue.O3):
+            raise ValueError(f"a rotation needs irreps of SO3 or O3, got {self.irreps.irrep_class.__name__}")
+        return cue.descriptors.yxy_rotation(self.irreps)
+
+    def forward(self, gamma: Tensor | float, beta: Tensor | float, alpha: Tensor | float, x: Tensor) -> Tensor:
+        """Each angle is one for all rows of `x`, or one for each."""
+        angles = [torch.atleast_1d(torch.as_tensor(one, dtype=x.dtype, device=x.device)) for one in (gamma, beta, alpha)]
+        encoded = [encode_rotation_angle(angle, self.lmax) for angle in angles]
+        return self.transpose_out(self.f([*encoded, self.transpose_in(x)])[0])
+
+
+class Inversion(_GroupAction):
+    """Flips the sign of the odd irreps."""
+
+    def _descriptor(self) -> cue.EquivariantPolynomial:
+        if not issubclass(self.irreps.irrep_class, cue.O3):
+            raise ValueError(f"an inversion needs irreps of O3, got {self.irreps.irrep_class.__name__}")
+        return cue.descriptors.inversion(self.irreps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.transpose_out(self.f([self.transpose_in(x)])[0])
+
+
+def encode_rotation_angle(angle: Tensor | float, ell: int) -> Tensor:
+    """cos(ell a), ..., cos(a), 1, sin(a), ..., sin(ell a) along a new last axis."""
+    angle = torch.as_tensor(angle)
+    orders = torch.arange(-ell, ell + 1, device=angle.device)
+    phases = angle[..., None] * orders
+    return torch.where(orders > 0, phases.sin(), phases.cos())
+
+
+def vector_to_euler_angles(vector: Tensor) -> tuple[Tensor, Tensor]:
+    """The angles (beta, alpha) of the rotation that takes the y axis to `vector`."""
+    if vector.ndim == 0 or vector.shape[-1] != 3:
+        raise ValueError(f"vector must have a last axis of size 3, got shape {tuple(vector.shape)}")
+    x, y, z = torch.nn.functional.normalize(vector, dim=-1).unbind(-1)
+    # The angles are singular along y. Harmless values there keep the gradients finite.
+    on_axis, at_pole = (x == 0) & (z == 0), y.abs() == 1
+    beta = torch.where(at_pole, (1 - y.detach()) * (torch.pi / 2), y.masked_fill(on_axis | at_pole, 0).acos())
+    return beta, torch.atan2(x.masked_fill(on_axis, 0), z.masked_fill(on_axis, 1))

@@ -1,0 +1,68 @@
+"""What a model family has to provide to be exported as a potential."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Adapter(torch.nn.Module, abc.ABC):
+    """Defining a subclass teaches `export` the models that it `recognises`.
+
+    `export` builds it as `Subclass(converted_model, head)`.
+
+    Args:
+        cutoff: In Å.
+        layers: The number of message passes: an atom's energy depends on `layers * cutoff` around it.
+        atomic_numbers: Of species 0, 1, and so on.
+        reference_energies: For each species, an energy that is added in float64.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        *,
+        cutoff: float,
+        layers: int,
+        atomic_numbers: Sequence[int],
+        head: str | None = None,
+        reference_energies: Sequence[float] | None = None,
+    ) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.cutoff, self.layers, self.head = float(cutoff), int(layers), head
+        self.atomic_numbers = [int(number) for number in atomic_numbers]
+        given = [0.0] * len(atomic_numbers) if reference_energies is None else reference_energies
+        self.reference_energies = [float(energy) for energy in given]
+        if len(set(self.atomic_numbers)) != len(self.reference_energies):
+            raise ValueError("an adapter needs distinct atomic numbers, and one reference energy for each")
+
+    @staticmethod
+    @abc.abstractmethod
+    def recognises(model: torch.nn.Module) -> bool: ...
+
+    @abc.abstractmethod
+    def forward(self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor) -> Tensor:
+        """Each atom's energy in eV, without its reference energy.
+
+        `vectors` point from centre to neighbour. An edge that is not `inside` the cutoff must
+        contribute nothing.
+        """
+
+    def source_energies(self, source: Any, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor) -> Tensor:
+        """Each atom's whole energy from a copy of the unconverted model, which the package is verified against.
+
+        Every edge is inside the cutoff. By default this is `forward` on that copy. Going through
+        the model's own entry point instead checks the adapter as well.
+        """
+        unconverted = type(self)(source, self.head)  # type: ignore[call-arg]
+        energies = unconverted(species, centres, neighbours, vectors, torch.ones_like(centres, dtype=torch.bool))
+        return energies.double() + energies.new_tensor(self.reference_energies, dtype=torch.float64)[species]
+
+    def cast(self, dtype: torch.dtype) -> None:
+        """Make the model compute in `dtype`."""
+        self.to(dtype)

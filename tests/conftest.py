@@ -1,0 +1,45 @@
+import os
+
+# Two test processes on two cores: an idle thread that spins takes its time from the other process.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+if not os.path.exists("/dev/nvidiactl"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+import filelock
+import hypothesis
+import pytest
+import torch
+
+torch.serialization.add_safe_globals([slice])  # e3nn 0.4.4 does not import without it
+# No shrinking: each new example may compile kernels.
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=12, phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate])
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_isolated():
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_default_dtype(torch.float32)
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def float64():
+    torch.set_default_dtype(torch.float64)
+
+
+@pytest.fixture(scope="session")
+def shared_file(tmp_path_factory):
+    """`shared_file(name, write)` is a file that `write(path)` makes once for all test processes."""
+    base = tmp_path_factory.getbasetemp()
+    folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def get(name, write):
+        with filelock.FileLock(folder / f"{name}.lock"):
+            if not (folder / name).exists():
+                write(folder / name)
+        return folder / name
+
+    return get

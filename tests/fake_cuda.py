@@ -1,0 +1,39 @@
+"""Graphs of a potential on CUDA tensors that do not exist."""
+
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from equi_export.aoti.rewrites import merge_repeats
+from tests.toy_potential import ToyPotential
+
+
+def targets(graph):
+    return [str(node.target) for node in graph.nodes if node.op == "call_function"]
+
+
+def fake_cuda_graphs():
+    """The ops of (a stock export, that export as AOTInductor receives it, energy and gradient by make_fx)."""
+    model = ToyPotential().requires_grad_(False)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for module in model.modules():
+            for store in (module._parameters, module._buffers):
+                for name, x in store.items():
+                    if x is not None:
+                        fake = torch.empty(x.shape, dtype=x.dtype, device="cuda:0")
+                        store[name] = torch.nn.Parameter(fake, False) if store is module._parameters else fake
+        species, centres, neighbours = (torch.zeros(n, dtype=torch.int64, device="cuda:0") for n in (5, 9, 9))
+        inputs = (species, centres, neighbours, torch.zeros(9, 3, device="cuda:0"))
+
+    program = torch.export.export(model, inputs, dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}] * 4)
+    with torch._functorch.config.patch(decompose_custom_triton_ops=True):
+        lowered = program.run_decompositions({}, decompose_custom_triton_ops=True)
+
+    def step(*inputs):
+        vectors = inputs[3].requires_grad_()
+        return torch.autograd.grad(model(*inputs[:3], vectors).sum() + model(*inputs[:3], 2 * vectors).sum(), vectors)
+
+    with torch.autograd.set_multithreading_enabled(False):
+        traced = make_fx(step, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+    merge_repeats(traced.graph)
+    return targets(program.graph), targets(lowered.graph), targets(traced.graph)

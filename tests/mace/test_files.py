@@ -1,0 +1,79 @@
+"""The package as a file, and the command line."""
+
+import json
+import os
+import zipfile
+
+import pytest
+import torch
+
+import equi_export
+from equi_export import cli
+from equi_export.package.archive import write_package
+from tests.support import run_python
+
+
+def test_loading_needs_only_torch_and_no_compiler(package):
+    code = """
+import sys, torch, equi_export
+inputs = torch.tensor([8]), torch.zeros(2, 0, dtype=torch.int64), torch.zeros(0, 3).double(), torch.tensor([True])
+assert equi_export.load(sys.argv[1])(*inputs)["energies"].shape == (1,)
+"""
+    blocked = ["e3nn", "cuequivariance", "cuequivariance_torch", "mace", "ase"]
+    run_python(code, package.path, blocked=blocked, env={**os.environ, "PATH": "", "CXX": "no-such-compiler"})
+
+
+def test_the_stock_loader_sees_the_manifest(package):
+    metadata = torch._C._aoti.AOTIModelPackageLoader.load_metadata_from_package(str(package.path), "model")
+    assert float(metadata["equi_export.cutoff"]) == 6.0
+    assert json.loads(metadata["equi_export.elements"]) == [1, 6, 8, 22, 38]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 99}, "has format 99.*Upgrade"),
+        ({"torch": "2.1.0"}, r"built with torch 2\.1\.0.*equi-export compile"),
+        ({"cpu_features": ["avx1024"]}, r"lacks \(avx1024\).*equi-export compile"),
+        ({"platform": "Linux-riscv64"}, "built for Linux-riscv64"),
+        ({"device": "cuda", "gpu_architecture": "sm_10"}, "needs a CUDA GPU|built for sm_10"),
+    ],
+)
+def test_a_package_for_another_machine_is_refused(change, message, package, tmp_path):
+    write_package(package.path, {**package.manifest, **change}, tmp_path / "other.pt2")
+    with pytest.raises(equi_export.PackageError, match=rf"other\.pt2 .*({message})"):
+        equi_export.load(tmp_path / "other.pt2")
+
+
+def test_a_damaged_package_is_refused(package, tmp_path):
+    whole, path = package.path.read_bytes(), tmp_path / "damaged.pt2"
+    middle = len(whole) // 2
+    for content in (b"", whole[:middle], whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :]):
+        path.write_bytes(content)
+        with pytest.raises(equi_export.PackageError, match=r"damaged\.pt2 is truncated, damaged"):
+            equi_export.load(path)
+    with zipfile.ZipFile(package.path) as source, zipfile.ZipFile(path, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name) + b"\0" * name.endswith(".so"))
+    with pytest.raises(equi_export.PackageError, match="altered after export"):
+        equi_export.load(path)
+
+
+def test_inspect(package_file, capsys):
+    path = str(package_file("multi-head"))
+    capsys.readouterr()
+    assert cli.main(["inspect", path]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert {"head second", "elements H C O Ti Sr", "dtype float32", "edge_vectors: float32 [E, 3]"} <= set(lines)
+    assert cli.main(["inspect", path, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == equi_export.load(path).manifest
+
+
+def test_the_command_names_what_is_wrong_with_a_file(tmp_path, capsys):
+    torch.save({"weight": torch.ones(1)}, tmp_path / "checkpoint.pt")
+    (tmp_path / "text.model").write_text("not a model")
+    for name, message in [("absent.model", "No such file"), ("checkpoint.pt", "not a whole model"), ("text.model", "damaged")]:
+        assert cli.main(["compile", str(tmp_path / name), "-o", str(tmp_path / "out.pt2")]) == 1
+        assert message in capsys.readouterr().err
+    assert cli.main(["inspect", str(tmp_path / "checkpoint.pt")]) == 1
+    assert "no equi_export manifest" in capsys.readouterr().err
