@@ -48,7 +48,9 @@ def _layers() -> Iterator[tuple[str, Polynomial, tuple[int, ...]]]:
     for layer, (features, out) in enumerate([(hidden[:1], hidden), (hidden, hidden[:1])], start=1):
         product = equi_export.ChannelWiseTensorProduct(features, harmonics, harmonics, layout=cue.ir_mul)
         yield f"convolution {layer}", lookup(product.f.m.kernel_name), (PER_ROW, 0, PER_ROW, 1)
-        contraction = lookup(equi_export.SymmetricContraction(128 * harmonics, out, 3, 1, layout=cue.ir_mul).f.m.kernel_name)
+        contraction = lookup(
+            equi_export.SymmetricContraction(128 * harmonics, out, 3, 1, layout=cue.ir_mul).f.m.kernel_name
+        )
         yield f"contraction {layer}", contraction, (0, PER_ROW, PER_ROW)
         yield f"contraction {layer}, per monomial", contraction.merged(0)[0], (0, PER_ROW, PER_ROW)
 
@@ -76,7 +78,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             usage = _usage(compile_for(problem, group, architecture))
             rows.append({"layer": layer, "pass": step, "architecture": architecture, **usage})
             if not as_json:
-                print("{layer:28} {pass:25} sm_{architecture} {registers:4} registers, {spilled_bytes} B spilled".format(**rows[-1]), flush=True)
+                print(
+                    "{layer:28} {pass:25} sm_{architecture} {registers:4} registers, {spilled_bytes} B spilled".format(
+                        **rows[-1]
+                    ),
+                    flush=True,
+                )
     if as_json:
         print(json.dumps(rows))
 

@@ -30,7 +30,9 @@ def seconds(step: Step, device: torch.device) -> float:
     return begin.elapsed_time(end) / 1e3
 
 
-def interleaved_medians(steps: Mapping[Any, Step], device: torch.device, rounds: int, spell: float = 0.4) -> dict[Any, float]:
+def interleaved_medians(
+    steps: Mapping[Any, Step], device: torch.device, rounds: int, spell: float = 0.4
+) -> dict[Any, float]:
     """Each step takes its turn in every round, for `spell` seconds or one call, so noise hits all alike."""
     samples: dict[Any, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):

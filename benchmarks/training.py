@@ -24,7 +24,9 @@ def batch_of(model: Any, structures: Sequence[Atoms]) -> dict[str, Any]:
     table = tools.AtomicNumberTable(model.atomic_numbers.tolist())
     weight = next(model.parameters())
     with tools.torch_tools.default_dtype(weight.dtype):
-        graphs = [data.AtomicData.from_config(data.config_from_atoms(one), table, model.r_max.item()) for one in structures]
+        graphs = [
+            data.AtomicData.from_config(data.config_from_atoms(one), table, model.r_max.item()) for one in structures
+        ]
     return tools.torch_geometric.Batch.from_data_list(graphs).to(weight.device).to_dict()
 
 
@@ -33,7 +35,9 @@ def training_step(model: torch.nn.Module, optimiser: torch.optim.Optimizer, batc
     optimiser.zero_grad()
     outputs = model(dict(batch), training=True)
     atoms = batch["ptr"].diff()
-    loss = (outputs["energy"] / atoms + 1).square().mean() + (outputs["forces"] - batch["positions"].detach().sin()).square().mean()
+    loss = (outputs["energy"] / atoms + 1).square().mean() + (
+        outputs["forces"] - batch["positions"].detach().sin()
+    ).square().mean()
     loss.backward()
     optimiser.step()
     return loss.item()

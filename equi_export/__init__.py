@@ -38,7 +38,12 @@ _CUET_ONLY = {
     "triangle_attention",
     "triangle_multiplicative_update",
 }
-_CUET_DEPRECATED = {"EquivariantTensorProduct", "IWeightedSymmetricTensorProduct", "SymmetricTensorProduct", "TensorProduct"}
+_CUET_DEPRECATED = {
+    "EquivariantTensorProduct",
+    "IWeightedSymmetricTensorProduct",
+    "SymmetricTensorProduct",
+    "TensorProduct",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -62,7 +62,12 @@ class Calculator(calculator.Calculator):
         numbers = torch.tensor(atoms.numbers, dtype=torch.int64, device="cpu")
         check_elements(manifest["elements"], numbers)
         edge_index, vectors = self._neighbours.edges(atoms)
-        inputs = (numbers, edge_index, vectors.to(getattr(torch, manifest["dtype"])), torch.ones_like(numbers, dtype=torch.bool))
+        inputs = (
+            numbers,
+            edge_index,
+            vectors.to(getattr(torch, manifest["dtype"])),
+            torch.ones_like(numbers, dtype=torch.bool),
+        )
         outputs = self.package(*(x.to(self.package.device) for x in inputs))
         energies, forces, virials = (outputs[name].cpu().double().numpy() for name in ("energies", "forces", "virials"))
         energy = float(energies.sum())
@@ -82,14 +87,20 @@ class _NeighbourList:
 
     def edges(self, atoms: Atoms) -> tuple[torch.Tensor, torch.Tensor]:
         if not np.isfinite(atoms.positions).all():
-            raise ValueError(f"the positions of atoms {np.flatnonzero(~np.isfinite(atoms.positions).all(1))} are not finite")
+            raise ValueError(
+                f"the positions of atoms {np.flatnonzero(~np.isfinite(atoms.positions).all(1))} are not finite"
+            )
         if self._is_stale(atoms):
             self._build(atoms)
         positions = torch.from_numpy(atoms.positions)
-        vectors = positions.index_select(0, self.pairs[1]).sub_(positions.index_select(0, self.pairs[0])).add_(self.shifts)
+        vectors = (
+            positions.index_select(0, self.pairs[1]).sub_(positions.index_select(0, self.pairs[0])).add_(self.shifts)
+        )
         squares = (vectors * vectors) @ vectors.new_ones(3)
         if len(squares) and squares.min() == 0:
-            raise ValueError("atoms {} and {} are at the same position".format(*self.pairs[:, squares.argmin()].tolist()))
+            raise ValueError(
+                "atoms {} and {} are at the same position".format(*self.pairs[:, squares.argmin()].tolist())
+            )
         kept = (squares < self.cutoff**2).nonzero()[:, 0]
         return self.pairs[:, kept], vectors.index_select(0, kept)
 

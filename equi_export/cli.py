@@ -24,14 +24,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="equi-export", description="Compile and inspect packages of equivariant models.")
+    parser = argparse.ArgumentParser(
+        prog="equi-export", description="Compile and inspect packages of equivariant models."
+    )
     parser.add_argument("--version", action="version", version=equi_export.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     build = commands.add_parser("compile", help="export a saved model to a .pt2 package")
     build.set_defaults(run=_compile)
-    build.add_argument("model", type=Path, help="a model saved with torch.save, a SevenNet checkpoint or name (7net-0), or a NequIP .ckpt or "
-        ".nequip.zip; such files are code, so use only those you trust")
+    build.add_argument(
+        "model",
+        type=Path,
+        help="a model saved with torch.save, a SevenNet checkpoint or name (7net-0), or a NequIP .ckpt or "
+        ".nequip.zip; such files are code, so use only those you trust",
+    )
     build.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.pt2")
     build.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     build.add_argument("--dtype", choices=["float32", "float64"], help="default: the model's")
@@ -82,7 +88,11 @@ def _summary(field: str, value: Any) -> list[str]:
     if field in ("inputs", "outputs"):
         return [f"{one['name']}: {one['dtype']} [{', '.join(map(str, one['shape']))}]" for one in value]
     if field == "verified":
-        return [f"{name}: {error:.1e} of the largest value" for name, error in value["errors"].items()] if value else ["no"]
+        return (
+            [f"{name}: {error:.1e} of the largest value" for name, error in value["errors"].items()]
+            if value
+            else ["no"]
+        )
     if field == "backends":
         return [f"{backend}: {count} layers" for backend, count in Counter(value.values()).items()]
     if field == "elements":

@@ -12,7 +12,14 @@ import torch
 
 torch.serialization.add_safe_globals([slice])  # e3nn 0.4.4 does not import without it
 # No shrinking: each new example may compile kernels.
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=12, phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate])
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=12,
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
+)
 hypothesis.settings.load_profile("seeded")
 
 

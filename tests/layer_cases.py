@@ -21,7 +21,11 @@ def convolution(library, features="4x0e+4x1o", harmonics=HARMONICS, layout=cue.i
 
 
 def convolution_arguments(layer, edges, nodes=7):
-    x, y, weight = randn(nodes, layer.irreps_in1.dim), randn(edges, layer.irreps_in2.dim), randn(edges, layer.weight_numel)
+    x, y, weight = (
+        randn(nodes, layer.irreps_in1.dim),
+        randn(edges, layer.irreps_in2.dim),
+        randn(edges, layer.weight_numel),
+    )
     return x, y, weight, randint(nodes, (edges,)), None, randint(nodes + 2, (edges,)), nodes + 2
 
 
@@ -97,7 +101,10 @@ LAYERS = {
         lambda library: library.Inversion(irreps("2x0o+3x1o+1x1e"), layout=cue.ir_mul),
         lambda _, rows: (randn(rows, 14),),
     ),
-    "transpose of segments": (lambda library: library.TransposeSegments([(2, 3), (4, 1), (3, 2)]), lambda _, rows: (randn(rows, 16),)),
+    "transpose of segments": (
+        lambda library: library.TransposeSegments([(2, 3), (4, 1), (3, 2)]),
+        lambda _, rows: (randn(rows, 16),),
+    ),
     "transpose": (
         lambda library: library.TransposeIrrepsLayout(irreps("2x0e+3x1o+3x1e"), source=cue.mul_ir, target=cue.ir_mul),
         lambda _, rows: (randn(rows, 20),),
@@ -127,11 +134,11 @@ def products(draw, rows=(2, 9, 700)):
     torch.manual_seed(draw(st.integers(0, 99)))
     first, second = draw(random_irreps([1, 3, 8, 17, 33])), draw(random_irreps([1, 1, 2]))
     layouts = {name: draw(LAYOUTS) for name in ("layout_in1", "layout_in2", "layout_out")}
-    layer = equi_export.ChannelWiseTensorProduct(first, second, shared_weights=draw(st.booleans()), dtype=torch.float64, **layouts)
+    layer = equi_export.ChannelWiseTensorProduct(
+        first, second, shared_weights=draw(st.booleans()), dtype=torch.float64, **layouts
+    )
     rows = draw(st.sampled_from(rows))
     indices = [torch.randint(5, (rows,)) if draw(st.booleans()) else None for _ in range(3)]
     x1, x2 = (torch.randn(rows if i is None else 5, one.dim).double() for i, one in zip(indices, (first, second)))
     weight = None if layer.shared_weights else torch.randn(rows, layer.weight_numel).double()
     return layer, (x1, x2, weight, *indices, 5)
-
-

@@ -38,7 +38,10 @@ def test_cuets_state_dict_loads_with_and_without_its_coefficients():
     [
         (lambda state: state["f.m.graphs.0.graph.c1"].neg_(), r"graph\.c1 differs"),
         (lambda state: state.update({"f.m.graphs.7.graph.c0": torch.ones(1)}), "differs"),
-        (lambda state: state.update({"f.m.tps.0.tp.info.path_cg_values": torch.tensor([0.123])}), "path_cg_values differs"),
+        (
+            lambda state: state.update({"f.m.tps.0.tp.info.path_cg_values": torch.tensor([0.123])}),
+            "path_cg_values differs",
+        ),
         (lambda state: state.pop("weight"), 'Missing key.*"weight"'),
         (lambda state: state.update({"f.m.other": torch.ones(1)}), "Unexpected key.*other"),
     ],
@@ -71,7 +74,11 @@ def test_copies_and_pickles_work_and_hold_no_backend(name):
     assert pickles[0] == pickles[1]
     buffer = io.BytesIO()
     torch.save(layer, buffer)
-    for clone in (copy.deepcopy(layer), pickle.loads(pickles[0]), torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)):
+    for clone in (
+        copy.deepcopy(layer),
+        pickle.loads(pickles[0]),
+        torch.load(io.BytesIO(buffer.getvalue()), weights_only=False),
+    ):
         assert_matches(clone(*arguments), expected)
 
 
@@ -90,9 +97,14 @@ def test_half_precision(name, dtype):
 def test_built_in_float32_then_doubled_is_equivariant(backend):
     torch.set_default_dtype(torch.float32)
     features, out = 2 * irreps("0e+1o+2e"), 2 * irreps("0e+1o")
-    layer = equi_export.SymmetricContraction(features, out, 3, 1, layout=cue.ir_mul, math_dtype=torch.float32, original_mace=True)
+    layer = equi_export.SymmetricContraction(
+        features, out, 3, 1, layout=cue.ir_mul, math_dtype=torch.float32, original_mace=True
+    )
     layer.double()
-    before, after = (torch.tensor(cue.IrrepsAndLayout(one, cue.ir_mul).exp_map(np.array([0.3, 1.0, -0.5]), np.array([1]))) for one in (features, out))
+    before, after = (
+        torch.tensor(cue.IrrepsAndLayout(one, cue.ir_mul).exp_map(np.array([0.3, 1.0, -0.5]), np.array([1])))
+        for one in (features, out)
+    )
     x, element = torch.randn(5, features.dim, dtype=torch.float64), torch.zeros(5, dtype=torch.int64)
     with equi_export.backend(backend):
         assert_matches(layer(x @ before.T, element), layer(x, element) @ after.T, 1e-12)
@@ -109,7 +121,9 @@ def test_built_on_the_meta_device():
 @pytest.mark.parametrize("method", ["naive", "uniform_1d", "fused_tp", "indexed_linear"])
 @pytest.mark.parametrize("math_dtype", [None, torch.float32, "float64", "tensor_float32", "CUBLAS_COMPUTE_32F"])
 def test_every_method_and_math_dtype_is_accepted(method, math_dtype):
-    layer = equi_export.Linear(irreps("4x1o"), irreps("2x1o"), layout=cue.ir_mul, method=method, math_dtype=math_dtype).float()
+    layer = equi_export.Linear(
+        irreps("4x1o"), irreps("2x1o"), layout=cue.ir_mul, method=method, math_dtype=math_dtype
+    ).float()
     x = torch.randn(3, 12).float()
     assert layer.method == method
     assert_matches(layer(x), (x.view(3, 3, 4) @ layer.weight.view(4, 2)).flatten(1) / 2)

@@ -84,7 +84,9 @@ def test_coefficients_come_from_the_source_module():
 
 
 def test_reports_what_it_left_and_why():
-    model = torch.nn.Sequential(o3.Linear("2x0e", "2x0e"), o3.Linear("2x0e", "2x0e"), o3.Linear("2x0e", "2x0e", f_in=3, f_out=2))
+    model = torch.nn.Sequential(
+        o3.Linear("2x0e", "2x0e"), o3.Linear("2x0e", "2x0e"), o3.Linear("2x0e", "2x0e", f_in=3, f_out=2)
+    )
     model[1].register_forward_hook(lambda module, args, output: 2 * output)
     report = []
     with pytest.warns(UserWarning, match="left 1"):
@@ -114,7 +116,9 @@ def test_tied_and_frozen_weights_stay_so():
     assert [layer.weight.requires_grad for layer in converted] == [True, True, False]
 
 
-@pytest.mark.parametrize(("layout_in", "layout_out"), list(itertools.product(["mul_ir", "ir_mul", cue.ir_mul], repeat=2)))
+@pytest.mark.parametrize(
+    ("layout_in", "layout_out"), list(itertools.product(["mul_ir", "ir_mul", cue.ir_mul], repeat=2))
+)
 def test_every_pair_of_layouts_equals_e3nn(layout_in, layout_out):
     def laid_out(x, layout):
         return x if layout == "mul_ir" else x[:, [0, 1, 2, 5, 8, 3, 6, 9, 4, 7, 10]]

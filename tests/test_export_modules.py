@@ -35,8 +35,12 @@ def pair():
     model = PairPotential().double()
     example = {"vectors": torch.randn(3, 3, dtype=torch.float64)}
     stages, random_state = [], torch.get_rng_state()
-    package = equi_export.export(model, (example,), {"power": 2, "shift": torch.tensor(1.0).double()}, progress=stages.append)
-    untouched = torch.equal(random_state, torch.get_rng_state()) and model.training and not example["vectors"].requires_grad
+    package = equi_export.export(
+        model, (example,), {"power": 2, "shift": torch.tensor(1.0).double()}, progress=stages.append
+    )
+    untouched = (
+        torch.equal(random_state, torch.get_rng_state()) and model.training and not example["vectors"].requires_grad
+    )
     return model, package, stages, untouched
 
 
@@ -51,7 +55,15 @@ def test_a_gradient_in_forward_matches_at_other_sizes(pair, rows):
 
 def test_export_reports_stages_verifies_and_changes_nothing(pair):
     _, package, stages, untouched = pair
-    assert [stage.split()[0] for stage in stages] == ["converting", "tracing", "compiling", "compiling", "verifying", "writing", "wrote"]
+    assert [stage.split()[0] for stage in stages] == [
+        "converting",
+        "tracing",
+        "compiling",
+        "compiling",
+        "verifying",
+        "writing",
+        "wrote",
+    ]
     assert len({shapes[0][0] for shapes in package.manifest["verified"]["shapes"]}) == 4
     assert package.manifest["backends"] == {"harmonics.f.m": "cpp"}
     assert untouched
@@ -158,7 +170,9 @@ class Function(torch.nn.Module):
 
 
 def test_dynamic_shapes_chooses_the_sizes():
-    assert traced_shapes(Function(torch.sin), torch.randn(4, 5), dynamic_shapes={"x": {1: Dim("width")}}) == [[4, "width"]]
+    assert traced_shapes(Function(torch.sin), torch.randn(4, 5), dynamic_shapes={"x": {1: Dim("width")}}) == [
+        [4, "width"]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -172,7 +186,9 @@ def test_dynamic_shapes_chooses_the_sizes():
 def test_what_a_package_cannot_do_is_reported_with_its_line(function, message):
     stages = []
     with pytest.raises(equi_export.ExportError, match=message) as raised:
-        equi_export.export(Function(function), torch.randn(5), dynamic_shapes=[{0: Dim("rows")}], progress=stages.append)
+        equi_export.export(
+            Function(function), torch.randn(5), dynamic_shapes=[{0: Dim("rows")}], progress=stages.append
+        )
     assert f"{__file__}:{function.__code__.co_firstlineno}" in str(raised.value)
     assert stages[-1] == "tracing"
 

@@ -36,9 +36,16 @@ def test_backends_agree_and_are_equivariant(product):
     assert_matches(layer(x1, x2, *rest), rotated(results["cpp"][0][0], layer.irreps_out, layer.transpose_out.target))
 
 
-@given(st.sampled_from([1, 5, 20]), st.sampled_from(["0e+1o", "0e+1o+2e"]), st.integers(1, 3), st.sampled_from(["aten", "cpp"]))
+@given(
+    st.sampled_from([1, 5, 20]),
+    st.sampled_from(["0e+1o", "0e+1o+2e"]),
+    st.integers(1, 3),
+    st.sampled_from(["aten", "cpp"]),
+)
 def test_contractions_match_numpy(channels, features, degree, backend):
-    descriptor = cue.descriptors.symmetric_contraction(channels * irreps(features), channels * irreps("0e+1o"), range(1, degree + 1))
+    descriptor = cue.descriptors.symmetric_contraction(
+        channels * irreps(features), channels * irreps("0e+1o"), range(1, degree + 1)
+    )
     inputs = [np.random.default_rng(0).normal(size=(4, operand.dim)) for operand in descriptor.inputs]
     with equi_export.backend(backend):
         outputs = equi_export.SegmentedPolynomial(descriptor.polynomial)([torch.tensor(x) for x in inputs])

@@ -35,7 +35,10 @@ def test_converts_from_cuet(name):
     theirs, _ = twins(name)
     converted = equi_export.convert(theirs)
     foreign = [m for m in converted.modules() if type(m).__module__.startswith("cuequivariance_torch")]
-    assert foreign in ([], [converted] * (name in ("rotation", "inversion")))  # these two are plain torch around their layers
+    assert foreign in (
+        [],
+        [converted] * (name in ("rotation", "inversion")),
+    )  # these two are plain torch around their layers
     arguments = LAYERS[name][1](twins(name)[1], 5)
     assert_matches(converted(*arguments), theirs(*arguments))
 
@@ -77,12 +80,17 @@ def test_strided_inputs_and_int32_indices(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("position", "bad", "name"), [(3, -1, "input 1"), (3, 7, "input 1"), (5, -1, "output 0"), (5, 9, "output 0")])
+@pytest.mark.parametrize(
+    ("position", "bad", "name"), [(3, -1, "input 1"), (3, 7, "input 1"), (5, -1, "output 0"), (5, 9, "output 0")]
+)
 def test_index_out_of_range_is_named(backend, position, bad, name):
     layer = convolution(equi_export)
     arguments = convolution_arguments(layer, 20)
     arguments[position][11] = bad
-    with equi_export.backend(backend), pytest.raises((IndexError, RuntimeError), match=f"index of {name} is out of range"):
+    with (
+        equi_export.backend(backend),
+        pytest.raises((IndexError, RuntimeError), match=f"index of {name} is out of range"),
+    ):
         layer(*arguments)
 
 

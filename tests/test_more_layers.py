@@ -22,9 +22,13 @@ def randomised_twins(build):
 
 @pytest.mark.parametrize("shape", [(6,), (4, 3)])
 @pytest.mark.parametrize("layout", [cue.mul_ir, cue.ir_mul])
-@pytest.mark.parametrize("options", [{}, {"reduce": "max"}, {"instance": True}, {"affine": False}, {"include_bias": False, "momentum": 0.3}])
+@pytest.mark.parametrize(
+    "options", [{}, {"reduce": "max"}, {"instance": True}, {"affine": False}, {"include_bias": False, "momentum": 0.3}]
+)
 def test_batch_norm(options, layout, shape):
-    theirs, ours = randomised_twins(lambda library: library.layers.BatchNorm(irreps("2x0e+3x1o+1x0e+2x0o"), layout=layout, **options))
+    theirs, ours = randomised_twins(
+        lambda library: library.layers.BatchNorm(irreps("2x0e+3x1o+1x0e+2x0o"), layout=layout, **options)
+    )
     for training in (True, True, False):
         x = 2 * randn(*shape, 14) + 1
         assert_matches(derivatives(ours.train(training), [x]), derivatives(theirs.train(training), [x]))
@@ -40,7 +44,15 @@ def test_fully_connected_convolution(mlp, scalars, reduce):
     )
     graph = (torch.stack([randint(4, (12,)), randint(5, (12,))]), (4, 6))
     ends = [randn(nodes, scalars) if scalars else None for nodes in (4, 6)]
-    arguments = (randn(4, 9), randn(12, 4), randn(12, 5 if mlp else ours.tp.weight_numel), graph, *ends, reduce, randn(12))
+    arguments = (
+        randn(4, 9),
+        randn(12, 4),
+        randn(12, 5 if mlp else ours.tp.weight_numel),
+        graph,
+        *ends,
+        reduce,
+        randn(12),
+    )
     assert_matches(derivatives(ours, arguments), derivatives(theirs, arguments))
 
 

@@ -125,7 +125,9 @@ class ThreeLayers(torch.nn.Module):
 
 def test_edges_are_sorted_once_for_all_layers_and_again_when_they_change():
     model = ThreeLayers().to(DEVICE)
-    x, y, weight, edge_index = to_device([torch.randn(3, 4), torch.randn(5, 1), torch.randn(5, 4), torch.randint(3, (2, 5))])
+    x, y, weight, edge_index = to_device(
+        [torch.randn(3, 4), torch.randn(5, 1), torch.randn(5, 4), torch.randint(3, (2, 5))]
+    )
     with equi_export.backend("triton"), torch.profiler.profile() as profile:
         earlier = model(x.requires_grad_(), y, weight, edge_index)
         torch.autograd.grad(earlier.sum(), x, retain_graph=True)

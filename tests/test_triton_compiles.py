@@ -15,7 +15,12 @@ COMPILED = {name: value for name, value in os.environ.items() if name != "TRITON
 def test_the_kernels_of_mp0_medium_compile_without_spills():
     usage = json.loads(run_python("from benchmarks.registers import main; main(['--json'])", env=COMPILED).stdout)
     assert {row["architecture"] for row in usage} == {80, 90}
-    assert {row["layer"] for row in usage} >= {"convolution 2", "contraction 1", "contraction 1, per monomial", "harmonics"}
+    assert {row["layer"] for row in usage} >= {
+        "convolution 2",
+        "contraction 1",
+        "contraction 1, per monomial",
+        "harmonics",
+    }
     assert [row for row in usage if row["spilled_bytes"] or not 0 < row["registers"] <= 255] == []
 
 

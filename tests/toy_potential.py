@@ -14,7 +14,9 @@ class ToyPotential(torch.nn.Module):
         scalars, harmonics = cue.Irreps("O3", f"{channels}x0e"), cue.Irreps("O3", "0e+1o+2e")
         self.embedding = torch.nn.Embedding(2, channels)
         self.harmonics = equi_export.SphericalHarmonics([0, 1, 2])
-        self.convolution = equi_export.ChannelWiseTensorProduct(scalars, harmonics, layout=cue.ir_mul, shared_weights=False)
+        self.convolution = equi_export.ChannelWiseTensorProduct(
+            scalars, harmonics, layout=cue.ir_mul, shared_weights=False
+        )
         self.radial = torch.nn.Sequential(
             torch.nn.Linear(1, 6), torch.nn.SiLU(), torch.nn.Linear(6, self.convolution.weight_numel, bias=False)
         )
@@ -36,7 +38,9 @@ class ToyAdapter(equi_export.Adapter):
         return isinstance(model, ToyPotential)
 
     def __init__(self, model, head):
-        super().__init__(model, cutoff=model.cutoff, layers=1, atomic_numbers=model.elements, reference_energies=[-1.0, -9.0])
+        super().__init__(
+            model, cutoff=model.cutoff, layers=1, atomic_numbers=model.elements, reference_energies=[-1.0, -9.0]
+        )
 
     def forward(self, species, centres, neighbours, vectors, inside):
         return self.model(species, centres, neighbours, vectors)

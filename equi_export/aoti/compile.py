@@ -66,7 +66,9 @@ def _entry_for(traced: Traced, signature: Signature) -> tuple[_Entry, list[str]]
 
 def compile_graph(traced: Traced, signature: Signature, native: NativeCode, library: str, folder: Path) -> Path:
     """`library` is the name of a static library in `folder`."""
-    args, kwargs = signature.call_with([x.new_zeros(hints) for x, hints in zip(signature.tensors.values(), traced.hints)])
+    args, kwargs = signature.call_with(
+        [x.new_zeros(hints) for x, hints in zip(signature.tensors.values(), traced.hints)]
+    )
     entry, names = _entry_for(traced, signature)
     shapes = iter(traced.shapes)
 

@@ -128,7 +128,11 @@ class NativeCode:
         header, shims = (resources.files(__package__).joinpath(n).read_text("utf-8") for n in ("shims.h", "shims.cpp"))
         header = read_sources("kernel.h") + header
         # Hidden, so that packages from different releases can share a process.
-        flags = ["-fvisibility=hidden", f"-I{Path(torch.__file__).parent / 'include'}", f"-DEQUI_TORCH={torch.__version__}"]
+        flags = [
+            "-fvisibility=hidden",
+            f"-I{Path(torch.__file__).parent / 'include'}",
+            f"-DEQUI_TORCH={torch.__version__}",
+        ]
         jobs = [
             (read_sources("kernel.h", "runtime.cpp"), flags),
             (header + shims, flags),

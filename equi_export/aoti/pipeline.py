@@ -71,7 +71,11 @@ def export(
         progress: A function that gets a line for each stage. True prints them to stderr, False
             does not, and None prints them in a terminal or a notebook.
     """
-    for name, unsupported in {"tabulate": tabulate, "fallback_ops": list(fallback_ops), "cpu_arch": cpu_arch != "native"}.items():
+    for name, unsupported in {
+        "tabulate": tabulate,
+        "fallback_ops": list(fallback_ops),
+        "cpu_arch": cpu_arch != "native",
+    }.items():
         if unsupported:
             raise NotImplementedError(f"this release supports only the default for `{name}`")
     destination = None if path is None else _checked_destination(path)

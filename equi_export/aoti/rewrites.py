@@ -43,7 +43,9 @@ def _refuse_mutation(module: fx.GraphModule) -> None:
 def _is_pure(node: fx.Node) -> bool:
     is_op = isinstance(node.target, torch._ops.OpOverload)
     seeded = is_op and torch.Tag.nondeterministic_seeded in node.target.tags  # type: ignore[union-attr]
-    return node.op == "call_function" and (is_op or node.target is operator.getitem) and not (seeded or node.is_impure())
+    return (
+        node.op == "call_function" and (is_op or node.target is operator.getitem) and not (seeded or node.is_impure())
+    )
 
 
 def _drop_aliases(graph: fx.Graph) -> None:

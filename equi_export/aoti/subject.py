@@ -92,7 +92,13 @@ def prepare(
             *common,
             reference=lambda *graph: source.run(lambda model, *own: source_outputs(adapter, model, *own), graph, {}),
             trials=lambda _: map(place, structures.verification_graphs(numbers, adapter.cutoff)),
-            facts={"kind": "potential", "cutoff": adapter.cutoff, "layers": adapter.layers, "elements": numbers, "head": adapter.head},
+            facts={
+                "kind": "potential",
+                "cutoff": adapter.cutoff,
+                "layers": adapter.layers,
+                "elements": numbers,
+                "head": adapter.head,
+            },
         )
 
     if args is None and kwargs is None:
@@ -116,7 +122,9 @@ class _Source:
         self.original, self.device, self.dtype = model, device, dtype
         self.copy: torch.nn.Module | None = None
 
-    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cast: bool = True) -> Any:
+    def run(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cast: bool = True
+    ) -> Any:
         if self.copy is None:
             self.copy = copy.deepcopy(self.original).eval().to(self.device)
         args, kwargs = _moved((args, kwargs), self.device, self.dtype if cast else None)
@@ -127,7 +135,9 @@ class _Source:
 
 def _moved(tree: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
     def move(x: Tensor) -> Tensor:
-        return x.detach().to(device, dtype if x.is_floating_point() else None, copy=True).requires_grad_(x.requires_grad)
+        return (
+            x.detach().to(device, dtype if x.is_floating_point() else None, copy=True).requires_grad_(x.requires_grad)
+        )
 
     return pytree.tree_map_only(Tensor, move, tree)
 
@@ -155,7 +165,9 @@ def _cast(module: Any, dtype: torch.dtype | None) -> Any:
     return module.to(dtype)
 
 
-def _made_up_example(model: torch.nn.Module, dtype: torch.dtype, device: torch.device) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _made_up_example(
+    model: torch.nn.Module, dtype: torch.dtype, device: torch.device
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     arguments = example_arguments(model, _EXAMPLE_ROWS, dtype, device) or {}
     parameters = inspect.signature(model.forward).parameters
     needed = [p.name for p in parameters.values() if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
@@ -180,7 +192,10 @@ def _resized_examples(signature: Signature, traced: Traced) -> Iterator[list[Ten
             lower, upper = traced.bounds[symbol]
             sizes[symbol] = max(lower, min(resize(size, i), upper or 2**62))
         if sizes != example:
-            yield [_resized(x, [int(e.xreplace(sizes)) for e in shape], generator) for x, shape in zip(tensors, traced.shapes)]
+            yield [
+                _resized(x, [int(e.xreplace(sizes)) for e in shape], generator)
+                for x, shape in zip(tensors, traced.shapes)
+            ]
 
 
 def _resized(x: Tensor, shape: list[int], generator: torch.Generator) -> Tensor:

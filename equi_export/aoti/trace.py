@@ -180,7 +180,11 @@ def _check_required_axes(
     for name, own_axes, own_symbols, shape in zip(signature.tensors, axes, symbols, shapes):
         for dim, axis in own_axes.items():
             if axis.required and shape[dim].is_number:
-                lines = (line for guard, line in zip(environment.guards, environment.lines) if guard.expr.has(own_symbols[dim]))
+                lines = (
+                    line
+                    for guard, line in zip(environment.guards, environment.lines)
+                    if guard.expr.has(own_symbols[dim])
+                )
                 raise ExportError(
                     f"axis {dim} of {name} has to stay dynamic, but the model fixes it at {shape[dim]}, at "
                     f"{next(lines, 'an unknown line')}. len(tensor), int(size) and TorchScript code do that: "

@@ -18,7 +18,9 @@ _TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 1e-2, to
 
 
 def named_outputs(outputs: Any) -> dict[str, Any]:
-    return named_leaves({str(key): value for key, value in outputs.items()} if isinstance(outputs, dict) else {"output": outputs})
+    return named_leaves(
+        {str(key): value for key, value in outputs.items()} if isinstance(outputs, dict) else {"output": outputs}
+    )
 
 
 def verify_package(package: Package, subject: Subject, traced: Traced) -> dict[str, Any]:

@@ -181,7 +181,9 @@ def _product_paths(source: Any, channels_last: bool) -> tuple[PathSum, tuple[lis
                 pairs[side].extend((columns.T if channels_last else columns).ravel().tolist())
                 extents["u"] = len(channels)
         # Without its modes of extent 1, a "uvu" path over single harmonics is seen to be channel-wise.
-        weight_modes, *operand_modes = ("".join(m for m in one if extents[m] != 1) for one in _MODES[step.connection_mode])
+        weight_modes, *operand_modes = (
+            "".join(m for m in one if extents[m] != 1) for one in _MODES[step.connection_mode]
+        )
         extents.update(zip("ijk", (ir.dim for ir in irs)))
         segments = []
         for operand, offset, modes, component in zip((0, 1, 0), offsets, operand_modes, "ijk"):

@@ -47,7 +47,10 @@ def example_arguments(layer: Any, rows: int, dtype: torch.dtype, device: torch.d
 
     match layer:
         case Linear():
-            given = {"x": floats(rows, layer.irreps_in.dim), **weights("weight", layer.weight_numel, layer.weight_classes)}
+            given = {
+                "x": floats(rows, layer.irreps_in.dim),
+                **weights("weight", layer.weight_numel, layer.weight_classes),
+            }
             return {**given, "weight_indices": choices(layer.weight_classes)} if layer.weight_classes > 1 else given
         case ChannelWiseTensorProduct() | FullyConnectedTensorProduct():
             given = {"x1": floats(rows, layer.irreps_in1.dim), "x2": floats(rows, layer.irreps_in2.dim)}

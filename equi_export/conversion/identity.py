@@ -24,4 +24,6 @@ def ancestry(module: torch.nn.Module) -> list[tuple[str, str]]:
 
 def is_customised(module: torch.nn.Module) -> bool:
     """Whether a call does more than its class's `forward`, which a replacement would lose."""
-    return "forward" in vars(module) or bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+    return "forward" in vars(module) or bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    )

@@ -44,7 +44,9 @@ class SymmetricContraction(torch.nn.Module):
                 basis = getattr(contraction, f"U_matrix_{degree}").detach().to("cpu", torch.float64).numpy()
                 monomials, matrix = _per_monomial(basis.reshape(ir.dim, *[components] * degree, -1))
                 weights = Segment(len(weight_sizes), 0, "ku", (matrix.shape[1], channels))
-                merges.append(("nk", matrix, [weights], Segment(0, len(terms) * channels, "nu", (len(matrix), channels))))
+                merges.append(
+                    ("nk", matrix, [weights], Segment(0, len(terms) * channels, "nu", (len(matrix), channels)))
+                )
                 weight_sizes.append(weights.size)
                 for component, *powers in monomials:
                     factors = [_channels(0, len(terms), channels), *(_channels(1, i, channels) for i in powers)]

@@ -105,7 +105,9 @@ def _swap_within(module: torch.nn.Module, name: str, device: torch.device, memo:
             yield from _swap_within(child, f"{name}.{child_name}".lstrip("."), device, memo)
 
 
-def _replacement(source: torch.nn.Module, builder: Builder, device: torch.device, memo: dict[int, Any]) -> torch.nn.Module:
+def _replacement(
+    source: torch.nn.Module, builder: Builder, device: torch.device, memo: dict[int, Any]
+) -> torch.nn.Module:
     if is_customised(source):
         raise NotConvertible("it has hooks, or its forward method was replaced")
     if list(source.parameters()):

@@ -46,6 +46,8 @@ def absorb_coefficient_keys(
 def _same_values(given: Tensor, expected: dict[str, Tensor], operation: str) -> bool:
     """The "fused_tp" method keeps an operation's coefficients in an order of its own, as bits in integers."""
     given = given.view({torch.int32: torch.float32, torch.int64: torch.float64}.get(given.dtype, given.dtype))
-    exact = torch.cat([torch.zeros(0, dtype=torch.float64), *(c.flatten() for k, c in expected.items() if k.startswith(operation))])
+    exact = torch.cat(
+        [torch.zeros(0, dtype=torch.float64), *(c.flatten() for k, c in expected.items() if k.startswith(operation))]
+    )
     distances = (given.cpu().unique()[:, None] - torch.cat([exact, exact.new_zeros(1)]).unique()).abs()
     return bool((distances.amin(1) < 1e-6).all())

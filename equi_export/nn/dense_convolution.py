@@ -32,7 +32,9 @@ class FullyConnectedTensorProductConv(torch.nn.Module):
         super().__init__()
         self.in_irreps, self.sh_irreps, self.out_irreps = irreps = resolve_irreps(in_irreps, sh_irreps, out_irreps)
         self.layout = resolve_layout(layout)
-        self.tp = FullyConnectedTensorProduct(*irreps, layout=self.layout, shared_weights=False, use_fallback=use_fallback)
+        self.tp = FullyConnectedTensorProduct(
+            *irreps, layout=self.layout, shared_weights=False, use_fallback=use_fallback
+        )
         self.batch_norm = BatchNorm(self.out_irreps, layout=self.layout) if batch_norm else None
         self.mlp = None
         if mlp_channels is not None:

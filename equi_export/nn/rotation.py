@@ -49,7 +49,9 @@ class Rotation(_GroupAction):
 
     def forward(self, gamma: Tensor | float, beta: Tensor | float, alpha: Tensor | float, x: Tensor) -> Tensor:
         """Each angle is one for all rows of `x`, or one for each."""
-        angles = [torch.atleast_1d(torch.as_tensor(one, dtype=x.dtype, device=x.device)) for one in (gamma, beta, alpha)]
+        angles = [
+            torch.atleast_1d(torch.as_tensor(one, dtype=x.dtype, device=x.device)) for one in (gamma, beta, alpha)
+        ]
         encoded = [encode_rotation_angle(angle, self.lmax) for angle in angles]
         return self.transpose_out(self.f([*encoded, self.transpose_in(x)])[0])
 

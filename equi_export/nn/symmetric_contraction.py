@@ -50,7 +50,9 @@ class SymmetricContraction(torch.nn.Module):
         self.etp, projection = symmetric_contraction(self.irreps_in, self.irreps_out, degrees)
         self.weight_shape = (projection.shape[0] if original_mace else self.etp.inputs[0].dim // mul, mul)
         self.weight = torch.nn.Parameter(torch.randn(num_elements, *self.weight_shape, device=device, dtype=dtype))
-        self.register_buffer("projection", torch.tensor(projection, dtype=dtype, device=device) if original_mace else None)
+        self.register_buffer(
+            "projection", torch.tensor(projection, dtype=dtype, device=device) if original_mace else None
+        )
         self.transpose_in = to_ir_mul(self.irreps_in, layout_in or layout)
         self.transpose_out = from_ir_mul(self.irreps_out, layout_out or layout)
         self.method = resolve_method(method, use_fallback, "uniform_1d")

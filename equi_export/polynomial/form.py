@@ -114,6 +114,4 @@ class Polynomial:
                 if factor.operand in tangent:
                     varied = (*factors[:i], *factors[i + 1 :], factor._replace(operand=tangent[factor.operand]))
                     terms.append((Monomial(channels, output, varied), coefficient))
-        return Polynomial.collect(
-            [*self.input_sizes, *(self.input_sizes[i] for i in given)], self.output_sizes, terms
-        )
+        return Polynomial.collect([*self.input_sizes, *(self.input_sizes[i] for i in given)], self.output_sizes, terms)

@@ -59,8 +59,7 @@ class PathSum:
     def is_dense(self) -> bool:
         """Whether some path is a matrix product, which BLAS does better than an unrolled kernel."""
         return any(
-            len(modes := path.free_modes()) > 1 and not set(modes) <= set(path.output.modes)
-            for path in self.paths
+            len(modes := path.free_modes()) > 1 and not set(modes) <= set(path.output.modes) for path in self.paths
         )
 
     @classmethod

@@ -53,7 +53,9 @@ class Adapter(torch.nn.Module, abc.ABC):
         contribute nothing.
         """
 
-    def source_energies(self, source: Any, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor) -> Tensor:
+    def source_energies(
+        self, source: Any, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor
+    ) -> Tensor:
         """Each atom's whole energy from a copy of the unconverted model, which the package is verified against.
 
         Every edge is inside the cutoff. By default this is `forward` on that copy. Going through

@@ -31,7 +31,9 @@ class Potential(torch.nn.Module):
         self.register_buffer("reference_energies", torch.tensor(adapter.reference_energies, dtype=torch.float64))
         self.accumulate = Evaluator(_forces_and_virials())
 
-    def forward(self, atomic_numbers: Tensor, edge_index: Tensor, edge_vectors: Tensor, owned: Tensor) -> dict[str, Tensor]:
+    def forward(
+        self, atomic_numbers: Tensor, edge_index: Tensor, edge_vectors: Tensor, owned: Tensor
+    ) -> dict[str, Tensor]:
         atoms = atomic_numbers.shape[0]
         torch._check(owned.shape[0] == atoms)
         torch._check(edge_vectors.shape[0] == edge_index.shape[1])
@@ -49,7 +51,9 @@ class Potential(torch.nn.Module):
             [gradients] = torch.autograd.grad(energies, vectors, torch.ones_like(energies))
 
         rows = {0: atoms, 1: atoms, 2: atoms}
-        pulls, pushes, virials = self.accumulate([gradients, edge_vectors], {}, rows, {0: centres, 1: neighbours, 2: centres})
+        pulls, pushes, virials = self.accumulate(
+            [gradients, edge_vectors], {}, rows, {0: centres, 1: neighbours, 2: centres}
+        )
         return {
             "energies": energies.detach().double() + torch.where(owned, self.reference_energies[species], 0),
             "forces": pulls - pushes,
@@ -75,7 +79,12 @@ def _forces_and_virials() -> PathSum:
 
 
 def source_outputs(
-    adapter: Adapter, source: torch.nn.Module, atomic_numbers: Tensor, edge_index: Tensor, edge_vectors: Tensor, owned: Tensor
+    adapter: Adapter,
+    source: torch.nn.Module,
+    atomic_numbers: Tensor,
+    edge_index: Tensor,
+    edge_vectors: Tensor,
+    owned: Tensor,
 ) -> dict[str, Tensor]:
     """The contract's outputs from the source model and plain torch, sharing no kernel with `Potential`."""
     species = atomic_numbers.new_tensor([adapter.atomic_numbers.index(z) for z in atomic_numbers.tolist()])
@@ -88,7 +97,9 @@ def source_outputs(
     products = edge_vectors[:, :, None] * gradients[:, None, :]
     return {
         "energies": energies.detach().double(),
-        "forces": vectors.new_zeros(len(owned), 3).index_add(0, centres, gradients).index_add(0, neighbours, -gradients),
+        "forces": vectors.new_zeros(len(owned), 3)
+        .index_add(0, centres, gradients)
+        .index_add(0, neighbours, -gradients),
         "virials": vectors.new_zeros(len(owned), 3, 3).index_add(0, centres, -(products + products.mT) / 2),
         "edge_gradients": gradients,
     }

@@ -70,7 +70,9 @@ class MaceAdapter(Adapter):
         with _default_dtype(vectors.dtype):
             return self._energies(species, centres, neighbours, vectors, inside)
 
-    def _energies(self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor) -> Tensor:
+    def _energies(
+        self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor
+    ) -> Tensor:
         model = self.model
         # MACE's edges run the other way: from the neighbour, which sends, to the centre.
         edge_index, vectors = torch.stack([neighbours, centres]), -vectors
@@ -100,7 +102,9 @@ class MaceAdapter(Adapter):
             features.append(node_feats)
 
         read = features[-1:] if len(model.readouts) == 1 else features
-        energies: Any = sum(readout(x, heads)[:, self.head_index] for readout, x in zip(model.readouts, read, strict=True))
+        energies: Any = sum(
+            readout(x, heads)[:, self.head_index] for readout, x in zip(model.readouts, read, strict=True)
+        )
         if hasattr(model, "pair_repulsion"):
             energies = energies + model.pair_repulsion_fn(lengths, node_attrs, edge_index, model.atomic_numbers)
         return model.scale_shift(energies, heads) if self.scaled else energies

@@ -21,7 +21,9 @@ class NequipAdapter(Adapter):
     def __init__(self, model: Any, head: str | None) -> None:
         names = model.metadata["type_names"].split()
         if unknown := [name for name in names if name not in SYMBOLS]:
-            raise ExportError(f"a package takes atomic numbers, but this NequIP's type {unknown[0]!r} is not an element")
+            raise ExportError(
+                f"a package takes atomic numbers, but this NequIP's type {unknown[0]!r} is not an element"
+            )
         units = {round(float(m._qqr2exesquare)) for m in model.modules() if hasattr(m, "_qqr2exesquare")}
         if units - {7}:  # half of e² in eV Å
             raise ExportError("a package works in eV and Å, but this NequIP's ZBL term is in other units")
@@ -42,9 +44,13 @@ class NequipAdapter(Adapter):
                 setattr(module, name, dtype)
 
     def forward(self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor) -> Tensor:
-        return self.source_energies(self.model, species, centres, neighbours, vectors)  # its envelope ends at the cutoff
+        return self.source_energies(
+            self.model, species, centres, neighbours, vectors
+        )  # its envelope ends at the cutoff
 
-    def source_energies(self, source: Any, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor) -> Tensor:
+    def source_energies(
+        self, source: Any, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor
+    ) -> Tensor:
         network = source.model
         if forward_owner(network) == ("nequip", "ForceStressOutput"):
             network = network.func

@@ -27,7 +27,9 @@ class SevenNetAdapter(Adapter):
 
     def __init__(self, model: Any, head: str | None) -> None:
         if forward_owner(model) != ("sevenn", "AtomGraphSequential") or not model.type_map:
-            raise ExportError("only a SevenNet with its own forward method and a type map can be exported as a potential")
+            raise ExportError(
+                "only a SevenNet with its own forward method and a type map can be exported as a potential"
+            )
         owners = [forward_owner(module) for module in model]
         convolutions = sum(isinstance(module, SevenNetConvolution) for module in model)
         super().__init__(
@@ -66,7 +68,9 @@ class SevenNetAdapter(Adapter):
                 data[keys.EDGE_ATTR] = data[keys.EDGE_ATTR] * inside[:, None]
         return data[keys.ATOMIC_ENERGY][:, 0]
 
-    def source_energies(self, source: Any, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor) -> Tensor:
+    def source_energies(
+        self, source: Any, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor
+    ) -> Tensor:
         from sevenn import _keys as keys
 
         source.set_is_batch_data(True)

@@ -21,7 +21,12 @@ def cluster(atoms: int, spacing: float, elements: Sequence[int], reach: float) -
         pairs = ((torch.cdist(positions, positions) < reach) & ~torch.eye(atoms, dtype=torch.bool)).nonzero()
         edge_index = pairs[torch.randperm(len(pairs), generator=generator)].T.contiguous()
         numbers = torch.tensor(elements)[torch.randperm(max(atoms, len(elements)), generator=generator) % len(elements)]
-        return numbers[:atoms], edge_index, positions[edge_index[1]] - positions[edge_index[0]], torch.arange(atoms) % 4 != 3
+        return (
+            numbers[:atoms],
+            edge_index,
+            positions[edge_index[1]] - positions[edge_index[0]],
+            torch.arange(atoms) % 4 != 3,
+        )
 
 
 def tracing_graph(elements: Sequence[int], cutoff: float) -> Graph:

@@ -35,7 +35,10 @@ def nequip(dtype, type_names=SPECIES, **options):
 
 
 def reference(model):
-    transforms = [ChemicalSpeciesToAtomTypeMapper(SPECIES, dict(zip(SPECIES, SPECIES))), NeighborListTransform(r_max=4.5)]
+    transforms = [
+        ChemicalSpeciesToAtomTypeMapper(SPECIES, dict(zip(SPECIES, SPECIES))),
+        NeighborListTransform(r_max=4.5),
+    ]
     return NequIPCalculator(model, device="cpu", transforms=transforms)
 
 
@@ -43,7 +46,9 @@ def test_the_package_matches():
     zbl = {"_target_": "nequip.nn.pair_potential.ZBL", "units": "metal", "chemical_species": SPECIES}
     model = nequip("float64", pair_potential=zbl, parity=False)
     ours = Calculator(equi_export.export(model))
-    assert [backend for layer, backend in ours.package.manifest["backends"].items() if "tp_scatter" in layer] == ["cpp"] * 3
+    assert [backend for layer, backend in ours.package.manifest["backends"].items() if "tp_scatter" in layer] == [
+        "cpp"
+    ] * 3
     assert np.abs(reference(model).get_forces(structures()["thin cell"])).max() > 0.5
     for atoms in structures().values():
         assert_matches(properties(ours, atoms), properties(reference(model), atoms), 1e-9)

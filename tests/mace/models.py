@@ -8,7 +8,9 @@ from tests.support import ELEMENTS, small_mace
 def cuet_config(**options):
     from mace.modules.wrapper_ops import CuEquivarianceConfig
 
-    return CuEquivarianceConfig(**{"enabled": True, "layout": "ir_mul", "group": "O3_e3nn", "optimize_all": True, **options})
+    return CuEquivarianceConfig(
+        **{"enabled": True, "layout": "ir_mul", "group": "O3_e3nn", "optimize_all": True, **options}
+    )
 
 
 def multi_head():
@@ -42,7 +44,12 @@ VARIANTS = {
         use_agnostic_product=True,
     ),
     "attention": lambda: small_mace(
-        max_ell=1, interaction_cls="RealAgnosticAttResidualInteractionBlock", apply_cutoff=False, distance_transform="Soft"
+        max_ell=1,
+        interaction_cls="RealAgnosticAttResidualInteractionBlock",
+        apply_cutoff=False,
+        distance_transform="Soft",
     ),
-    "three layers": lambda: small_mace(hidden="5x0e", max_ell=1, num_interactions=3, correlation=2, use_last_readout_only=True),
+    "three layers": lambda: small_mace(
+        hidden="5x0e", max_ell=1, num_interactions=3, correlation=2, use_last_readout_only=True
+    ),
 }

@@ -72,7 +72,11 @@ def test_inspect(package_file, capsys):
 def test_the_command_names_what_is_wrong_with_a_file(tmp_path, capsys):
     torch.save({"weight": torch.ones(1)}, tmp_path / "checkpoint.pt")
     (tmp_path / "text.model").write_text("not a model")
-    for name, message in [("absent.model", "No such file"), ("checkpoint.pt", "not a whole model"), ("text.model", "damaged")]:
+    for name, message in [
+        ("absent.model", "No such file"),
+        ("checkpoint.pt", "not a whole model"),
+        ("text.model", "damaged"),
+    ]:
         assert cli.main(["compile", str(tmp_path / name), "-o", str(tmp_path / "out.pt2")]) == 1
         assert message in capsys.readouterr().err
     assert cli.main(["inspect", str(tmp_path / "checkpoint.pt")]) == 1

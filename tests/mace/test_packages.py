@@ -70,7 +70,9 @@ def test_isolated_atoms_feel_exactly_no_force(package):
     both = package(*graph(structures()["far apart"], 25.0))
     alone = [package(*graph(Atoms(symbol), 6.0)) for symbol in ("O", "Ti")]
     assert_matches(both["energies"], torch.cat([outputs["energies"] for outputs in alone]))
-    assert not any(outputs[name].any() for outputs in (both, *alone) for name in ("forces", "virials", "edge_gradients"))
+    assert not any(
+        outputs[name].any() for outputs in (both, *alone) for name in ("forces", "virials", "edge_gradients")
+    )
 
 
 def test_exactly_one_edge(package, mace):
@@ -113,7 +115,10 @@ def bad_calls():
         ("edge_vectors must have shape", (numbers, edge_index, vectors[1:], owned)),
         ("edge_vectors must be float64", (numbers, edge_index, vectors.float(), owned)),
         ("owned must have shape", (numbers, edge_index, vectors, owned[1:])),
-        *(("atomic_numbers holds", (torch.where(numbers == 22, z, numbers), edge_index, vectors, owned)) for z in (26, -8, 500)),
+        *(
+            ("atomic_numbers holds", (torch.where(numbers == 22, z, numbers), edge_index, vectors, owned))
+            for z in (26, -8, 500)
+        ),
     ]
 
 
@@ -144,7 +149,9 @@ def test_repeated_calls_give_identical_bits(package):
 
 def test_the_kernels_are_inside(package):
     backends = package.manifest["backends"]
-    assert [backend for name, backend in backends.items() if "conv_tp" in name or name.endswith("contractions.f")] == ["cpp"] * 4
+    assert [backend for name, backend in backends.items() if "conv_tp" in name or name.endswith("contractions.f")] == [
+        "cpp"
+    ] * 4
 
 
 def test_the_neighbour_list_follows_the_structure(package):

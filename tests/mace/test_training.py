@@ -32,7 +32,9 @@ def test_follows_the_e3nn_models_loss_and_its_weights_go_back(mace, source_losse
     torch.testing.assert_close(found, source_losses, rtol=1e-9, atol=0)
     trained = model.state_dict()
     source.load_state_dict({key: trained.get(key, value) for key, value in source.state_dict().items()})
-    assert_matches(properties(mace_calculator(source), water()), properties(mace_calculator(copy.deepcopy(model)), water()))
+    assert_matches(
+        properties(mace_calculator(source), water()), properties(mace_calculator(copy.deepcopy(model)), water())
+    )
 
 
 TWO_PROCESSES = """

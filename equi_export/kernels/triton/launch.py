@@ -71,14 +71,20 @@ def _bounds(call: Call) -> dict[int, int]:
 
 
 @torch.compiler.assume_constant_result
-def _launches(name: str, addressing: tuple[int, ...], deterministic: bool) -> tuple[tuple[str, int, tuple[int, ...]], ...]:
+def _launches(
+    name: str, addressing: tuple[int, ...], deterministic: bool
+) -> tuple[tuple[str, int, tuple[int, ...]], ...]:
     return _cached_launches(name, addressing, deterministic)
 
 
 @functools.cache
-def _cached_launches(name: str, addressing: tuple[int, ...], deterministic: bool) -> tuple[tuple[str, int, tuple[int, ...]], ...]:
+def _cached_launches(
+    name: str, addressing: tuple[int, ...], deterministic: bool
+) -> tuple[tuple[str, int, tuple[int, ...]], ...]:
     groups = choose_groups(problem_of(name, addressing, torch.float32), deterministic)
-    return tuple((restricted_name(name, kept) if len(groups) > 1 else name, group, tuple(kept)) for group, kept in groups)
+    return tuple(
+        (restricted_name(name, kept) if len(groups) > 1 else name, group, tuple(kept)) for group, kept in groups
+    )
 
 
 def evaluate_triton(name: str, call: Call, known: dict[int, RowIndex], layer: int) -> Sequence[Tensor]:
@@ -95,5 +101,9 @@ def evaluate_triton(name: str, call: Call, known: dict[int, RowIndex], layer: in
         addressing = call.addressing[:num_inputs] + [call.addressing[num_inputs + i] for i in kept]
         order, starts = (None, None) if group == PER_ROW else known[group].grouped()
         counts = [call.output_rows[i] for i in kept]
-        outputs.update(zip(kept, triton_polynomial(part, addressing, call.inputs, indices, call.rows, counts, group, order, starts)))
+        outputs.update(
+            zip(
+                kept, triton_polynomial(part, addressing, call.inputs, indices, call.rows, counts, group, order, starts)
+            )
+        )
     return [outputs[i] for i in range(len(outputs))]

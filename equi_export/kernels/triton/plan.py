@@ -73,7 +73,9 @@ def choose_groups(problem: Problem, deterministic: bool) -> list[tuple[int, list
     if not deterministic or not scatters:
         return [(group, everything)]
     groups = sorted(scatters, key=lambda k: k != group)
-    return [(k, [i for i in everything if addressing[i] == k or (addressing[i] < 0 and k == groups[0])]) for k in groups]
+    return [
+        (k, [i for i in everything if addressing[i] == k or (addressing[i] < 0 and k == groups[0])]) for k in groups
+    ]
 
 
 def _has_no_channels(problem: Problem) -> bool:

@@ -76,11 +76,15 @@ class _TritonPass:
         self.zeros = f"tl.zeros(({plan.lanes},), tl.{problem.dtype})"
         self.mask = "live" if plan.rows_as_lanes else f"lane < {channels}" if channels % plan.lanes else None
         kept = (Write.EACH_GROUP, Write.EACH_PROGRAM)
-        held = sorted({m.output for m, _ in one.terms if m.output.operand >= 0 and plan.outputs[m.output.operand].write in kept})
+        held = sorted(
+            {m.output for m, _ in one.terms if m.output.operand >= 0 and plan.outputs[m.output.operand].write in kept}
+        )
         self.held = {slot: f"held{channels}_{i}" for i, slot in enumerate(held)}
         # Inputs that are the same for all of a program's rows are read once, if they fit.
         fixed = {SHARED, plan.group} - {PER_ROW} if plan.group != PER_ROW or plan.run_rows > 1 else set()
-        steady = sorted({f for m, _ in one.terms for f in m.factors if f.operand >= 0 and problem.addressing[f.operand] in fixed})
+        steady = sorted(
+            {f for m, _ in one.terms for f in m.factors if f.operand >= 0 and problem.addressing[f.operand] in fixed}
+        )
         fits = not plan.rows_as_lanes and len(steady) + len(held) <= _held_values(problem, plan)
         self.steady = {slot: f"steady{channels}_{i}" for i, slot in enumerate(steady)} if fits else {}
 
@@ -102,7 +106,10 @@ class _TritonPass:
             line
             for k in used_indices(self.problem)
             if k != self.plan.group
-            for line in (f"at{k} = tl.load(index{k} + row{mask})", f"at{k} = tl.where((at{k} >= 0) & (at{k} < bound{k}), at{k}, 0)")
+            for line in (
+                f"at{k} = tl.load(index{k} + row{mask})",
+                f"at{k} = tl.where((at{k} >= 0) & (at{k} < bound{k}), at{k}, 0)",
+            )
         ]
 
     def _row(self, addressing: int) -> str:
@@ -110,7 +117,9 @@ class _TritonPass:
         return {self.plan.group: "program", PER_ROW: "row", SHARED: shared}.get(addressing, f"at{addressing}")
 
     def _column(self, slot: Slot) -> str:
-        return f"{slot.offset}" if slot.stride == 0 or self.plan.rows_as_lanes else f"{slot.offset} + lane * {slot.stride}"
+        return (
+            f"{slot.offset}" if slot.stride == 0 or self.plan.rows_as_lanes else f"{slot.offset} + lane * {slot.stride}"
+        )
 
     def _read(self, slot: Slot) -> str:
         row, size = self._row(self.problem.addressing[slot.operand]), self.problem.polynomial.input_sizes[slot.operand]
@@ -127,7 +136,9 @@ class _TritonPass:
             layer += "" if output.write is Write.ATOMIC else " + block"
         pointer = f"out{slot.operand} + ({row} * {output.layers} + {layer}) * {size} + {self._column(slot)}"
         arguments = f"{pointer}, {value}" + (f", mask={mask}" if mask else "")
-        return f'tl.atomic_add({arguments}, sem="relaxed")' if output.write is Write.ATOMIC else f"tl.store({arguments})"
+        return (
+            f'tl.atomic_add({arguments}, sem="relaxed")' if output.write is Write.ATOMIC else f"tl.store({arguments})"
+        )
 
     def load(self, slot: Slot) -> str:
         return self.steady.get(slot) or self._read(slot)
