@@ -19,9 +19,10 @@ import torch
 from torch import Tensor, fx
 
 from equi_export.aoti.rewrites import graph_modules
+from equi_export.kernels import block_product, distinct
 from equi_export.kernels.call import Call
 from equi_export.kernels.cpp.compiler import compile_object, link_archive
-from equi_export.kernels.cpp.render import read_sources, render, symbol
+from equi_export.kernels.cpp.render import RUNTIME_SOURCES, read_sources, render, symbol
 from equi_export.kernels.problems import problem_of
 from equi_export.kernels.schedule import Problem
 
@@ -33,6 +34,8 @@ _LIBRARY.define(
     " -> Tensor"
 )
 _LIBRARY.define("equi_require(Tensor held, str message) -> Tensor")
+_LIBRARY.define("equi_hand_over(Tensor result) -> Tensor")
+_LIBRARY.impl("equi_hand_over", lambda result: result.new_empty(result.shape), "Meta")
 _LIBRARY.impl("equi_accept", lambda input, sizes, *_: input.new_empty(sizes), "Meta")
 _LIBRARY.impl("equi_require", lambda held, _: torch.empty_like(held), "Meta")
 
@@ -40,6 +43,14 @@ _ACCEPT_PARAMETERS = (
     "AtenTensorHandle, const int64_t*, int64_t, const int64_t*, int64_t, const int64_t*, int64_t, "
     "int32_t, const char*, const char*, AtenTensorHandle*"
 )
+_IN, _OUT = "AtenTensorHandle", "AtenTensorHandle*"
+# The other ops of shims.cpp, with their C parameters.
+_CPU_SHIMS = {
+    _OPS.equi_require.default: (_IN, "const char*", _OUT),
+    _OPS.equi_hand_over.default: (_IN, _OUT),
+    block_product.multiply_blocks._opoverload: (_IN, _IN, _IN, _IN, "int64_t", _OUT),
+    distinct.find_distinct._opoverload: (_IN, _IN, _OUT, _OUT, _OUT),
+}
 
 
 def _harmless(text: str) -> str:
@@ -55,16 +66,23 @@ def accept(tensor: Tensor, sizes: Sequence[Any], bounds: Sequence[tuple[int, int
 
 
 class NativeCode:
-    """Rewrites a graph to call C++ directly, and builds the library that it then needs."""
+    """Rewrites a graph to call C++ directly, and builds the library that it then needs.
 
-    def __init__(self, module: fx.GraphModule, device_type: str) -> None:
+    With `keeps_memory`, kernels write to memory that outlives the call, and results are copied out of it.
+    """
+
+    def __init__(self, module: fx.GraphModule, device_type: str, arch: str, keeps_memory: bool) -> None:
+        self.arch, self.keeps_memory = arch, keeps_memory
         self.problems: dict[str, Problem] = {}
         self.declarations: dict[Any, list[str]] = {
             _OPS.equi_accept.default: [f"AOTITorchError aoti_torch_{device_type}_equi_accept({_ACCEPT_PARAMETERS})"],
-            _OPS.equi_require.default: [
-                "AOTITorchError aoti_torch_cpu_equi_require(AtenTensorHandle, const char*, AtenTensorHandle*)"
-            ],
+            **{op: [f"AOTITorchError aoti_torch_cpu_{op._opname}({', '.join(c)})"] for op, c in _CPU_SHIMS.items()},
         }
+        if keeps_memory:
+            [output] = module.graph.find_nodes(op="output")
+            with module.graph.inserting_before(output):
+                hand_over = _OPS.equi_hand_over.default
+                output.args = fx.map_arg(output.args, lambda y: module.graph.call_function(hand_over, (y,)))
         self._entry_points: list[str] = []
         for graph_module in graph_modules(module):
             graph = graph_module.graph
@@ -125,22 +143,22 @@ class NativeCode:
 
     def build(self, folder: Path) -> str:
         """Put a static library in `folder`, and return its name for the linker."""
-        header, shims = (resources.files(__package__).joinpath(n).read_text("utf-8") for n in ("shims.h", "shims.cpp"))
+        header, arena, shims = (
+            resources.files(__package__).joinpath(name).read_text("utf-8")
+            for name in ("shims.h", "arena.h", "shims.cpp")
+        )
         header = read_sources("kernel.h") + header
         # Hidden, so that packages from different releases can share a process.
-        flags = [
-            "-fvisibility=hidden",
-            f"-I{Path(torch.__file__).parent / 'include'}",
-            f"-DEQUI_TORCH={torch.__version__}",
-        ]
+        hidden = ["-fvisibility=hidden"]
+        flags = [*hidden, f"-I{Path(torch.__file__).parent / 'include'}", f"-DEQUI_TORCH={torch.__version__}"]
         jobs = [
-            (read_sources("kernel.h", "runtime.cpp"), flags),
-            (header + shims, flags),
+            (read_sources(*RUNTIME_SOURCES), hidden),
+            (header + arena + shims, [*flags, f"-DEQUI_KEEPS_MEMORY={self.keeps_memory:d}"]),
             ("\n".join([header, *self._entry_points]), flags),
             *((render(problem), []) for problem in self.problems.values()),
         ]
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            objects = list(pool.map(lambda job: compile_object(*job), jobs))
+            objects = list(pool.map(lambda job: compile_object(*job, self.arch), jobs))
         # Inductor's own cache knows the library by its name alone.
         name = "equi_export_" + hashlib.sha256(b"".join(path.read_bytes() for path in objects)).hexdigest()[:16]
         link_archive(objects, folder / f"lib{name}.a")

@@ -20,19 +20,22 @@ from torch import Tensor
 
 import equi_export
 from equi_export.aoti.compile import compile_graph
+from equi_export.aoti.frozen.energy import freeze
+from equi_export.aoti.frozen.graph import Target
 from equi_export.aoti.native import NativeCode
 from equi_export.aoti.rewrites import simplify
 from equi_export.aoti.subject import Subject, prepare
 from equi_export.aoti.trace import Traced, trace
 from equi_export.aoti.verify import named_outputs, verify_package
 from equi_export.kernels import selection
-from equi_export.kernels.cpp.compiler import CompilerError, missing_compiler
+from equi_export.kernels.cpp.compiler import CompilerError, missing_compiler, vector_bytes
 from equi_export.nn.evaluator import Evaluator
 from equi_export.package.archive import FORMAT_VERSION, Manifest, write_package
 from equi_export.package.errors import ExportError
 from equi_export.package.inputs import dtype_name
 from equi_export.package.loader import Package
 from equi_export.package.machine import requirements
+from equi_export.potentials.contract import Potential
 
 Progress = Callable[[str], object] | bool | None
 
@@ -71,13 +74,6 @@ def export(
         progress: A function that gets a line for each stage. True prints them to stderr, False
             does not, and None prints them in a terminal or a notebook.
     """
-    for name, unsupported in {
-        "tabulate": tabulate,
-        "fallback_ops": list(fallback_ops),
-        "cpu_arch": cpu_arch != "native",
-    }.items():
-        if unsupported:
-            raise NotImplementedError(f"this release supports only the default for `{name}`")
     destination = None if path is None else _checked_destination(path)
     if complaint := missing_compiler():
         raise ExportError(f"an export needs a compiler, but {complaint}")
@@ -92,12 +88,19 @@ def export(
 
         stage("tracing")
         backend = selection.chosen_backend() or selection.default_backend(subject.device.type)
+        facts = {**subject.facts, "backends": _backends(subject.module, backend)}
         with selection.backend(backend):
+            if isinstance(subject.module, Potential) and backend != "aten":
+                target = Target(backend, subject.device, vector_bytes(cpu_arch) if backend == "cpp" else 0)
+                facts["tables"] = freeze(subject.module, subject.signature.args, target, tabulate)
+            elif tabulate:
+                raise ValueError("tabulate applies only to a known potential with fused kernels, without example arguments")
             traced = trace(subject.module, subject.signature, subject.axes)
         simplify(traced.graph)
 
         stage("compiling kernels")
-        native = NativeCode(traced.graph, subject.device.type)
+        keeps_memory = isinstance(subject.module, Potential) and backend == "cpp"
+        native = NativeCode(traced.graph, subject.device.type, cpu_arch, keeps_memory)
         try:
             library = native.build(Path(scratch))
         except CompilerError as error:
@@ -105,7 +108,7 @@ def export(
 
         stage("compiling the package")
         compiled = compile_graph(traced, subject.signature, native, library, Path(scratch))
-        package = Package(compiled, _manifest(subject, traced, backend), subject.device)
+        package = Package(compiled, _manifest(subject, traced, facts), subject.device)
 
         if verify:
             stage("verifying against the model")
@@ -155,26 +158,29 @@ class _Stages:
             print(f"[equi_export {time.monotonic() - self.start:4.0f} s] {stage}", file=sys.stderr, flush=True)
 
 
-def _manifest(subject: Subject, traced: Traced, backend: str) -> Manifest:
+def _backends(module: torch.nn.Module, backend: str) -> dict[str, str]:
+    return {
+        name.removeprefix("energy.adapter.model."): "matmul" if layer.dense else backend if layer.has_kernel else "aten"
+        for name, layer in module.named_modules()
+        if isinstance(layer, Evaluator)
+    }
+
+
+def _manifest(subject: Subject, traced: Traced, facts: Manifest) -> Manifest:
     def describe(name: str, value: Any, shape: Sequence[Any]) -> dict[str, Any]:
         return {"name": name, "dtype": dtype_name(value.dtype), "shape": traced.describe(shape)}
 
     signature = subject.signature
     outputs = {name: y for name, y in named_outputs(traced.outputs).items() if isinstance(y, Tensor)}
-    layers = {name: layer for name, layer in subject.module.named_modules() if isinstance(layer, Evaluator)}
     return {
         "format": FORMAT_VERSION,
         "version": equi_export.__version__,
-        **subject.facts,
+        **facts,
         "dtype": dtype_name(subject.dtype),
         **requirements(subject.device),
         "arguments": signature.positional,
         "inputs": [describe(name, x, shape) for (name, x), shape in zip(signature.tensors.items(), traced.shapes)],
         "constants": {name: repr(value) for name, value in signature.constants.items()},
         "outputs": [describe(name, y, y.shape) for name, y in outputs.items()],
-        "backends": {
-            name.removeprefix("adapter.model."): "matmul" if layer.dense else backend if layer.has_kernel else "aten"
-            for name, layer in layers.items()
-        },
         "verified": None,
     }

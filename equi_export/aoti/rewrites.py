@@ -21,7 +21,7 @@ def simplify(module: fx.GraphModule) -> None:
         _drop_aliases(graph_module.graph)
         merge_repeats(graph_module.graph)
         graph_module.graph.eliminate_dead_code()
-        _fold_constants(graph_module)
+        fold_constants(graph_module)
         _lift_scalars(graph_module)
         graph_module.recompile()
 
@@ -41,6 +41,8 @@ def _refuse_mutation(module: fx.GraphModule) -> None:
 
 
 def _is_pure(node: fx.Node) -> bool:
+    if node.op == "call_module":  # only a layer of ours is still a module in a traced graph
+        return True
     is_op = isinstance(node.target, torch._ops.OpOverload)
     seeded = is_op and torch.Tag.nondeterministic_seeded in node.target.tags  # type: ignore[union-attr]
     return (
@@ -67,7 +69,7 @@ def merge_repeats(graph: fx.Graph) -> None:
                 graph.erase_node(node)
 
 
-def _fold_constants(module: fx.GraphModule) -> None:
+def fold_constants(module: fx.GraphModule) -> None:
     """Evaluate now whatever depends on the weights alone."""
     values: dict[fx.Node, Any] = {}
     for node in module.graph.nodes:
@@ -76,7 +78,7 @@ def _fold_constants(module: fx.GraphModule) -> None:
                 values[node] = value.detach()
         elif _is_pure(node) and node.all_input_nodes and all(source in values for source in node.all_input_nodes):
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            value = node.target(*args, **kwargs)
+            value = (module.get_submodule(node.target) if node.op == "call_module" else node.target)(*args, **kwargs)
             tensors = pytree.tree_leaves(value)
             # A broadcast is cheaper to repeat than to store.
             if all(isinstance(x, Tensor) and x.untyped_storage().nbytes() >= x.nbytes for x in tensors):
@@ -93,6 +95,27 @@ def _fold_constants(module: fx.GraphModule) -> None:
     for store in (module._parameters, module._buffers):
         for name in set(store) - used:
             del store[name]
+
+
+def pin_default_dtype(module: fx.GraphModule) -> None:
+    """Spell out the float type of ops that took it from torch's default, which the model may have set for itself."""
+    for node in list(module.graph.nodes):
+        value = node.meta.get("val")
+        if not isinstance(node.target, torch._ops.OpOverload) or not isinstance(value, Tensor):
+            continue
+        operands = [x for x in node.all_input_nodes if isinstance(x.meta.get("val"), Tensor)]
+        if value.dtype == torch.get_default_dtype() or not value.is_floating_point():
+            continue
+        if any(x.meta["val"].is_floating_point() for x in operands):
+            continue
+        if any(argument.name == "dtype" and argument.kwarg_only for argument in node.target._schema.arguments):
+            node.update_kwarg("dtype", value.dtype)
+        elif torch.Tag.pointwise in node.target.tags:
+            with module.graph.inserting_before(node):
+                for x in operands:
+                    cast = module.graph.call_function(aten._to_copy.default, (x,), {"dtype": value.dtype})
+                    node.replace_input_with(x, cast)
+    module.recompile()
 
 
 def _lift_scalars(module: fx.GraphModule) -> None:

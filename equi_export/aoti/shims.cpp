@@ -1,4 +1,4 @@
-// Tensors in and out of our C++, through torch's stable C interface alone. Follows shims.h.
+// Tensors in and out of our C++, through torch's stable C interface alone. Follows shims.h and arena.h.
 // Errors are exceptions: AOTInductor's entry point catches them and reports their text.
 #include <torch/csrc/stable/c/shim.h>
 
@@ -35,13 +35,38 @@ std::string text(const Shape& shape) {
   return "[" + joined + "]";
 }
 
-Owned allocate(const Shape& shape, int32_t dtype, AtenTensorHandle beside) {
+Shape strides_of(const Shape& shape) {
   Shape strides(shape.size(), 1);
-  for (int64_t i = int64_t(shape.size()) - 2; i >= 0; --i) strides[i] = strides[i + 1] * std::max<int64_t>(shape[i + 1], 1);
+  for (size_t i = shape.size(); i > 1; --i) strides[i - 2] = strides[i - 1] * std::max<int64_t>(shape[i - 1], 1);
+  return strides;
+}
+
+Owned allocate(const Shape& shape, int32_t dtype, AtenTensorHandle beside) {
+  const Shape strides = strides_of(shape);
   AtenTensorHandle tensor;
   check(aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, get(aoti_torch_get_device_type, beside),
                                  get(aoti_torch_get_device_index, beside), &tensor));
   return Owned(tensor, aoti_torch_delete_tensor_object);
+}
+
+Arena arena;
+
+// A kernel's output. It is in the arena only if the package copies out what it returns.
+Owned allocate_result(const Shape& shape, int32_t dtype, AtenTensorHandle beside) {
+  if (!EQUI_KEEPS_MEMORY) return allocate(shape, dtype, beside);
+  size_t ticket;
+  void* data = arena.acquire(shape[0] * shape[1] * aoti_torch_dtype_element_size(dtype), &ticket);
+  const auto release = [](void* data, void* ticket) { arena.release(data, reinterpret_cast<size_t>(ticket)); };
+  AtenTensorHandle tensor;
+  check(torch_from_blob(data, 2, shape.data(), strides_of(shape).data(), 0, dtype, aoti_torch_device_type_cpu(), -1, &tensor,
+                        aoti_torch_layout_strided(), nullptr, 0, release, reinterpret_cast<void*>(ticket)));
+  return Owned(tensor, aoti_torch_delete_tensor_object);
+}
+
+Threads threads() {
+  uint32_t count;
+  check(torch_get_num_threads(&count));
+  return {count, torch_parallel_for};
 }
 
 Owned contiguous_copy(AtenTensorHandle tensor, int32_t dtype) {
@@ -95,14 +120,12 @@ AOTITorchError call_kernel(const Kernel& kernel, std::initializer_list<AtenTenso
   }
   for (int64_t count : output_rows) {
     operand_rows.push_back(count);
-    results.push_back(allocate({count, operand++->size}, dtype, *inputs.begin()));
+    results.push_back(allocate_result({count, operand++->size}, dtype, *inputs.begin()));
     operands.push_back(get(aoti_torch_get_data_ptr, results.back().get()));
   }
   for (AtenTensorHandle index : indices)
     index_data.push_back(static_cast<const int64_t*>(data_of(index, {rows}, aoti_torch_dtype_int64(), copies)));
-  uint32_t threads;
-  check(torch_get_num_threads(&threads));
-  launch(kernel, {rows, operands.data(), operand_rows.data(), index_data.data(), threads, torch_parallel_for});
+  launch(kernel, {rows, operands.data(), operand_rows.data(), index_data.data(), threads()});
   for (size_t i = 0; i < results.size(); ++i) *outputs.begin()[i] = results[i].release();
   return AOTI_TORCH_SUCCESS;
 }
@@ -122,4 +145,44 @@ EQUI_ACCEPT(cuda)
 extern "C" AOTITorchError aoti_torch_cpu_equi_require(AtenTensorHandle held, const char* message, AtenTensorHandle* output) {
   if (!*static_cast<const bool*>(equi_export::get(aoti_torch_get_data_ptr, held))) throw std::invalid_argument(message);
   return aoti_torch_clone(held, output);
+}
+
+using namespace equi_export;
+
+extern "C" AOTITorchError aoti_torch_cpu_equi_hand_over(AtenTensorHandle result, AtenTensorHandle* output) {
+  arena.end_call();
+  *output = contiguous_copy(result, get(aoti_torch_get_dtype, result)).release();
+  return AOTI_TORCH_SUCCESS;
+}
+
+extern "C" AOTITorchError aoti_torch_cpu_multiply_blocks(AtenTensorHandle x, AtenTensorHandle classes, AtenTensorHandle weights,
+                                                         AtenTensorHandle plan, int64_t output_size, AtenTensorHandle* output) {
+  const int32_t dtype = get(aoti_torch_get_dtype, weights);
+  const int64_t* steps = static_cast<const int64_t*>(get(aoti_torch_get_data_ptr, plan));
+  const int64_t rows = shape_of(x).at(0), input_size = steps[1], num_classes = steps[3];
+  std::vector<Owned> copies;
+  Owned result = allocate_result({rows, output_size}, dtype, x);
+  const void* kinds = num_classes > 1 ? data_of(classes, {rows}, aoti_torch_dtype_int64(), copies) : nullptr;
+  multiply_blocks({int64_t(aoti_torch_dtype_element_size(dtype)), rows, data_of(x, {rows, input_size}, dtype, copies),
+                   static_cast<const int64_t*>(kinds), get(aoti_torch_get_data_ptr, weights), steps,
+                   get(aoti_torch_get_data_ptr, result.get()), threads()});
+  *output = result.release();
+  return AOTI_TORCH_SUCCESS;
+}
+
+extern "C" AOTITorchError aoti_torch_cpu_find_distinct(AtenTensorHandle lengths, AtenTensorHandle pairs,
+                                                       AtenTensorHandle* kept_lengths, AtenTensorHandle* kept_pairs,
+                                                       AtenTensorHandle* which) {
+  const int32_t dtype = get(aoti_torch_get_dtype, lengths), int64 = aoti_torch_dtype_int64();
+  const int64_t rows = shape_of(lengths).at(0), room = std::max(rows, FEWEST_DISTINCT), stride = 1;
+  std::vector<Owned> copies;
+  Owned results[] = {allocate({room}, dtype, pairs), allocate({room}, int64, pairs), allocate({rows}, int64, pairs)};
+  const auto data = [&](int i) { return static_cast<int64_t*>(get(aoti_torch_get_data_ptr, results[i].get())); };
+  const int64_t count =
+      find_distinct({int64_t(aoti_torch_dtype_element_size(dtype)), rows, data_of(lengths, {rows}, dtype, copies),
+                     static_cast<const int64_t*>(data_of(pairs, {rows}, int64, copies)), data(0), data(1), data(2)});
+  check(aoti_torch__reinterpret_tensor(results[0].get(), 1, &count, &stride, 0, kept_lengths));
+  check(aoti_torch__reinterpret_tensor(results[1].get(), 1, &count, &stride, 0, kept_pairs));
+  *which = results[2].release();
+  return AOTI_TORCH_SUCCESS;
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from torch.utils import _pytree as pytree
 from equi_export.aoti.signature import Axis, Signature
 from equi_export.aoti.trace import Traced
 from equi_export.conversion.examples import example_arguments, placement
-from equi_export.conversion.swap import Outcome, convert_with_outcomes
+from equi_export.conversion.swap import Outcome, convert_with_outcomes, copy_model
 from equi_export.kernels.selection import backend
 from equi_export.nn.segmented_polynomial import SegmentedPolynomial
 from equi_export.package.errors import ExportError
@@ -98,6 +97,7 @@ def prepare(
                 "layers": adapter.layers,
                 "elements": numbers,
                 "head": adapter.head,
+                "tables": None,
             },
         )
 
@@ -126,7 +126,7 @@ class _Source:
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], cast: bool = True
     ) -> Any:
         if self.copy is None:
-            self.copy = copy.deepcopy(self.original).eval().to(self.device)
+            self.copy = copy_model(self.original).eval().to(self.device)
         args, kwargs = _moved((args, kwargs), self.device, self.dtype if cast else None)
         # Any drop-ins of ours in it must not run the very kernels that are being checked.
         with backend("aten"), torch.enable_grad():

@@ -25,6 +25,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils import _pytree as pytree
 
+from equi_export.aoti.rewrites import pin_default_dtype
 from equi_export.aoti.signature import Axis, Signature
 from equi_export.package.errors import ExportError
 
@@ -48,7 +49,8 @@ class Traced(NamedTuple):
         return [int(e) if e.is_number else str(e.xreplace(names)) for e in expressions]
 
 
-def trace(model: torch.nn.Module, signature: Signature, axes: list[dict[int, Axis]]) -> Traced:
+def trace(model: torch.nn.Module, signature: Signature, axes: list[dict[int, Axis]], differentiable: bool = False) -> Traced:
+    """A `differentiable` graph does not detach its inputs and outputs."""
     tensors = list(signature.tensors.values())
     small = [(i, dim) for i, x in enumerate(tensors) for dim in axes[i] if x.shape[dim] < 2]
     # A size of 1 may be a batch of one row or an axis that is meant to broadcast. Try the most
@@ -56,11 +58,11 @@ def trace(model: torch.nn.Module, signature: Signature, axes: list[dict[int, Axi
     attempts = [small, [axis for axis in small if axis[1] == 0], *([axis] for axis in small)]
     for enlarged in dict.fromkeys(map(tuple, filter(None, attempts))):
         with contextlib.suppress(Exception):
-            traced = _trace(model, signature, axes, enlarged)
+            traced = _trace(model, signature, axes, enlarged, differentiable)
             if _accepts_example(traced, tensors):
                 return traced
     try:
-        return _trace(model, signature, axes, ())
+        return _trace(model, signature, axes, (), differentiable)
     except GuardOnDataDependentSymNode as error:
         raise ExportError(
             f"the model branches on a tensor's value, or turns one into a Python number, at {_user_line(error)}. "
@@ -97,7 +99,7 @@ class _LocatingShapeEnv(ShapeEnv):
 
 
 def _trace(
-    model: torch.nn.Module, signature: Signature, axes: list[dict[int, Axis]], enlarged: Sequence[tuple[int, int]]
+    model: torch.nn.Module, signature: Signature, axes: list[dict[int, Axis]], enlarged: Sequence[tuple[int, int]], differentiable: bool
 ) -> Traced:
     environment = _LocatingShapeEnv()
     mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True, static_shapes=True)
@@ -116,10 +118,11 @@ def _trace(
     results = []
 
     def run(*tensors: Tensor) -> list[Tensor]:
-        inputs = [x.detach().requires_grad_(like.requires_grad) for x, like in zip(tensors, signature.tensors.values())]
+        cut = (lambda x: x) if differentiable else Tensor.detach
+        inputs = [cut(x).requires_grad_(like.requires_grad) for x, like in zip(tensors, signature.tensors.values())]
         args, kwargs = signature.call_with(inputs)
         results.append(model(*args, **kwargs))
-        return [leaf.detach() for leaf in pytree.tree_leaves(results[0]) if isinstance(leaf, Tensor)]
+        return [cut(leaf) for leaf in pytree.tree_leaves(results[0]) if isinstance(leaf, Tensor)]
 
     with torch.enable_grad(), mode:
         graph = make_fx(run, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
@@ -132,6 +135,7 @@ def _trace(
     given = {environment.replace(size.node.expr): name for name, size in named.items() if not name.startswith("input")}
     labels = {symbol: given.get(symbol, f"n{i}") for i, symbol in enumerate(free)}
 
+    pin_default_dtype(graph)
     with torch.no_grad(), mode:
         graph = make_fx(torch.func.functionalize(graph), tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
     return Traced(graph, results[0], shapes, hints, bounds, labels)

@@ -29,6 +29,7 @@ def verify_package(package: Package, subject: Subject, traced: Traced) -> dict[s
     typical: dict[str, float] = {}
     sizes: list[list[list[int]]] = []
     refusal: Exception | None = None
+    precision = torch.float32 if package.manifest.get("tables") else subject.precision
     for trial, tensors in enumerate(subject.trials(traced)):
         args, kwargs = subject.signature.call_with(tensors)
         shapes = [list(x.shape) for x in tensors]
@@ -46,7 +47,7 @@ def verify_package(package: Package, subject: Subject, traced: Traced) -> dict[s
             error, largest = _difference(name, actual[name], expected[name], shapes)
             # A small trial can have outputs near zero, whose rounding errors are still of the usual size.
             scale = max(largest, typical.setdefault(name, largest))
-            tolerance = _tolerance(expected[name], subject.precision)
+            tolerance = _tolerance(expected[name], precision)
             if not error <= tolerance * scale:
                 raise ExportError(
                     f"verification failed: `{name}` differs from the source model's by {error:.3g}, where its "

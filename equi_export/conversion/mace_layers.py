@@ -78,6 +78,6 @@ def _per_monomial(basis: np.ndarray) -> tuple[list[tuple[int, ...]], np.ndarray]
     for powers in itertools.combinations_with_replacement(range(basis.shape[1]), basis.ndim - 2):
         total = sum(basis[(slice(None), *order)] for order in sorted(set(itertools.permutations(powers))))
         for component in np.flatnonzero(np.abs(total).max(axis=1, initial=0) > _NOISE):
-            rows[int(component), *powers] = total[component]  # type: ignore[index]
+            rows[(int(component), *powers)] = total[component]
     monomials = sorted(rows)
     return monomials, np.array([rows[monomial] for monomial in monomials]).reshape(len(rows), basis.shape[-1])

@@ -74,7 +74,7 @@ def convert_with_outcomes(model: torch.nn.Module) -> tuple[torch.nn.Module, list
     memo: dict[int, Any] = {}
     with torch.random.fork_rng(devices=[]):
         outcomes = list(_swap_within(model, "", placement(model)[0], memo))
-    converted = copy.deepcopy(model, memo)
+    converted = copy_model(model, memo)
     for name, module in list(converted.named_modules(remove_duplicate=False)):
         if (replacement := fused(module)) is not None:
             outcomes.append(Outcome(name, type(module).__name__, "fused"))
@@ -83,6 +83,13 @@ def convert_with_outcomes(model: torch.nn.Module) -> tuple[torch.nn.Module, list
             else:
                 converted = replacement
     return converted, outcomes
+
+
+def copy_model(model: torch.nn.Module, memo: dict[int, Any] | None = None) -> torch.nn.Module:
+    """A deep copy that shares TorchScript functions, such as e3nn's harmonics, which cannot be copied."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    functions = {id(value): value for value in attributes if isinstance(value, torch.jit.ScriptFunction)}
+    return copy.deepcopy(model, {**functions, **(memo or {})})
 
 
 def _swap_within(module: torch.nn.Module, name: str, device: torch.device, memo: dict[int, Any]) -> Iterator[Outcome]:

@@ -69,12 +69,12 @@ def plan_terms(path_sum: PathSum) -> tuple[TermPlan, list[int]]:
     alike: dict[object, list[Monomial]] = defaultdict(list)
     for monomial in dict.fromkeys(monomial for monomial, _ in entries):
         slots = (monomial.output, *monomial.factors)
-        alike[monomial.channels, *((slot.operand, slot.stride) for slot in slots)].append(monomial)
+        alike[monomial.channels, tuple((slot.operand, slot.stride) for slot in slots)].append(monomial)
     number = {monomial: i for i, monomial in enumerate(m for members in alike.values() for m in members)}
     table = [position for _, position in entries] + [number[monomial] for monomial, _ in entries]
 
     def access(slots: Sequence[Slot], channels: int, sizes: Sequence[int]) -> _Access:
-        operand, _, stride = slots[0]
+        operand, stride = slots[0].operand, slots[0].stride
         width = channels if stride else 1
         aligned = stride <= 1 and all(n % width == 0 for n in (sizes[operand], *(s.offset for s in slots)))
         table.extend(slot.offset // width if aligned else slot.offset for slot in slots)

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from equi_export.kernels import aten, ops, registry, selection
 from equi_export.kernels.call import Call, arrange
 from equi_export.kernels.dense import evaluate_dense, plan_dense
+from equi_export.nn.recording import record
 from equi_export.polynomial.flatten import flatten
 from equi_export.polynomial.paths import PathSum
 
@@ -76,14 +77,15 @@ class Evaluator(torch.nn.Module):
         # Long sums of products lose too much in half precision; BLAS widens its own.
         working = dtype if self.dense else torch.promote_types(dtype, torch.float32)
         call = call._replace(inputs=[x.to(working) for x in inputs])
-        return [y.to(dtype) for y in self._evaluate(call, working)]
+        recorded = None if torch.compiler.is_compiling() else record(self, call)
+        return [y.to(dtype) for y in recorded or self.evaluate(call, working)]
 
-    def _evaluate(self, call: Call, dtype: torch.dtype) -> Sequence[Tensor]:
+    def evaluate(self, call: Call, dtype: torch.dtype) -> Sequence[Tensor]:
         backend = selection.select(call.inputs[0].device.type) if self.has_kernel else "aten"
         if backend != "aten":
             if torch.compiler.is_compiling():
                 return ops.evaluate(ops.Route(backend), self.kernel_name, call)
-            self._refuse_edited_coefficients()
+            self.refuse_edited_coefficients()
             return ops.evaluate(ops.Route(backend, id(self)), self.kernel_name, call)
         inputs = aten.gather_rows(call)
         device = inputs[0].device if inputs else self.coefficients.device
@@ -94,7 +96,7 @@ class Evaluator(torch.nn.Module):
             values = aten.evaluate_terms(self.term_plan, self.table.to(device), coefficients, inputs, dtype)
         return aten.scatter_rows(call, values)
 
-    def _refuse_edited_coefficients(self) -> None:
+    def refuse_edited_coefficients(self) -> None:
         """Kernels have the coefficients compiled in, and an edit of the buffer must not go unnoticed."""
         buffer = self.coefficients
         if type(buffer) is not Tensor or buffer.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(buffer):

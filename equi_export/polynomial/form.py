@@ -19,11 +19,18 @@ SHARED = -2
 
 
 class Slot(NamedTuple):
-    """Channel u is column `offset + u * stride`. Stride 0 broadcasts an input and sums an output."""
+    """Channel u is column `offset + u * stride`. Stride 0 broadcasts an input and sums an output.
+
+    An input may keep its channels in runs, and only the start of each run is then strided.
+    """
 
     operand: int
     offset: int
     stride: int
+    run: int = 1
+
+    def column(self, channel: int) -> int:
+        return self.offset + (channel - channel % self.run) * self.stride + channel % self.run
 
 
 class Monomial(NamedTuple):
@@ -33,6 +40,8 @@ class Monomial(NamedTuple):
 
 
 Term = tuple[Monomial, float]
+# A factor with a negative operand is no input. It stands for a sum of products of inputs.
+Definition = tuple[Slot, tuple[tuple[Slot, ...], ...]]
 
 
 @dataclass(frozen=True)
@@ -42,20 +51,28 @@ class Polynomial:
     input_sizes: tuple[int, ...]
     output_sizes: tuple[int, ...]
     terms: tuple[Term, ...]
+    definitions: tuple[Definition, ...] = ()  # a polynomial that has any is final: it has no derivatives
 
     @classmethod
-    def collect(cls, input_sizes: Sequence[int], output_sizes: Sequence[int], terms: Iterable[Term]) -> Polynomial:
+    def collect(
+        cls,
+        input_sizes: Sequence[int],
+        output_sizes: Sequence[int],
+        terms: Iterable[Term],
+        definitions: Iterable[Definition] = (),
+    ) -> Polynomial:
         """Merge like terms and put them in a canonical order."""
         merged: dict[Monomial, float] = defaultdict(float)
         for monomial, coefficient in terms:
             merged[monomial._replace(factors=tuple(sorted(monomial.factors)))] += coefficient
         kept = sorted(term for term in merged.items() if term[1] != 0.0)
-        return cls(tuple(input_sizes), tuple(output_sizes), tuple(kept))
+        return cls(tuple(input_sizes), tuple(output_sizes), tuple(kept), tuple(definitions))
 
     @cached_property
     def digest(self) -> str:
         plain = [(m.channels, *m.output, *sum(m.factors, ()), c) for m, c in self.terms]
-        return hashlib.sha256(repr((self.input_sizes, self.output_sizes, plain)).encode()).hexdigest()[:24]
+        identity = (self.input_sizes, self.output_sizes, plain, self.definitions)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
 
     @cached_property
     def dependencies(self) -> frozenset[tuple[int, int]]:
@@ -64,6 +81,7 @@ class Polynomial:
 
     def backward(self, wanted: Sequence[int], given: Sequence[int]) -> Polynomial:
         """(inputs, cotangents of the `given` outputs) -> gradients of the `wanted` inputs."""
+        assert not self.definitions
         cotangent = {output: len(self.input_sizes) + i for i, output in enumerate(given)}
         gradient = {operand: i for i, operand in enumerate(wanted)}
         terms = []
@@ -103,10 +121,11 @@ class Polynomial:
             for monomial, coefficient in self.terms
             if monomial.output.operand in number
         ]
-        return Polynomial.collect(self.input_sizes, [self.output_sizes[i] for i in kept], terms)
+        return Polynomial.collect(self.input_sizes, [self.output_sizes[i] for i in kept], terms, self.definitions)
 
     def tangent(self, given: Sequence[int]) -> Polynomial:
         """(inputs, tangents of the `given` inputs) -> tangents of the outputs."""
+        assert not self.definitions
         tangent = {operand: len(self.input_sizes) + i for i, operand in enumerate(given)}
         terms = []
         for (channels, output, factors), coefficient in self.terms:

@@ -17,18 +17,26 @@ _MAX_ATOMIC_NUMBER = 118
 _BEYOND_CUTOFF = 6.0
 
 
-class Potential(torch.nn.Module):
-    species: Tensor
-    reference_energies: Tensor
+class _Energy(torch.nn.Module):
+    """The adapter, for species that are numbered among the chosen elements alone."""
 
+    def __init__(self, adapter: Adapter, kept: Sequence[int]) -> None:
+        super().__init__()
+        self.adapter, self.kept = adapter, torch.nn.Buffer(torch.tensor(kept))
+
+    def forward(self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor) -> Tensor:
+        return self.adapter(self.kept[species], centres, neighbours, vectors, inside)
+
+
+class Potential(torch.nn.Module):
     def __init__(self, adapter: Adapter, elements: Sequence[int]) -> None:
         super().__init__()
-        self.adapter = adapter
-        species = torch.full((_MAX_ATOMIC_NUMBER + 2,), -1, dtype=torch.int64)
-        for number in elements:
-            species[number] = adapter.atomic_numbers.index(number)
-        self.register_buffer("species", species)
-        self.register_buffer("reference_energies", torch.tensor(adapter.reference_energies, dtype=torch.float64))
+        kept = [adapter.atomic_numbers.index(number) for number in elements]
+        self.energy: torch.nn.Module = _Energy(adapter, kept)
+        self.cutoff, self.num_species = adapter.cutoff, len(kept)
+        self.species = torch.nn.Buffer(torch.full((_MAX_ATOMIC_NUMBER + 2,), -1))
+        self.species[list(elements)] = torch.arange(len(kept))
+        self.reference_energies = torch.nn.Buffer(torch.tensor(adapter.reference_energies, dtype=torch.float64)[kept])
         self.accumulate = Evaluator(_forces_and_virials())
 
     def forward(
@@ -45,9 +53,9 @@ class Potential(torch.nn.Module):
 
         with torch.enable_grad():
             vectors = edge_vectors.detach().requires_grad_()
-            outside = vectors.detach().square().sum(1) >= self.adapter.cutoff**2  # false for NaN, which must show
-            moved = torch.where(outside[:, None], self.adapter.cutoff + _BEYOND_CUTOFF, vectors)
-            energies = torch.where(owned, self.adapter(species, centres, neighbours, moved, ~outside), 0)
+            outside = vectors.detach().square().sum(1) >= self.cutoff**2  # false for NaN, which must show
+            moved = torch.where(outside[:, None], self.cutoff + _BEYOND_CUTOFF, vectors)
+            energies = torch.where(owned, self.energy(species, centres, neighbours, moved, ~outside), 0)
             [gradients] = torch.autograd.grad(energies, vectors, torch.ones_like(energies))
 
         rows = {0: atoms, 1: atoms, 2: atoms}

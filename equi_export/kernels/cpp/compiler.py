@@ -27,25 +27,40 @@ def _command() -> tuple[str, ...]:
     return tuple(shlex.split(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")))
 
 
-def _target_flag() -> str:
-    return "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+def _target_flag(arch: str) -> str:
+    return f"-march={arch}" if platform.machine() == "x86_64" or arch.startswith("armv") else f"-mcpu={arch}"
 
 
 def missing_compiler() -> str | None:
     """Why no kernel can be compiled here, or None if one can."""
-    return _probe(_command())[1]
+    return _probe(_command(), "native")[1]
 
 
 @functools.cache
-def _probe(command: tuple[str, ...]) -> tuple[str, str | None]:
+def _probe(command: tuple[str, ...], arch: str) -> tuple[str, str | None]:
     """The compiler's predefined macros, which give its version and the CPU's features; or a complaint."""
     try:
-        return _run([*command, _target_flag(), "-x", "c++", "-dM", "-E", os.devnull]), None
+        return _run([*command, _target_flag(arch), "-x", "c++", "-dM", "-E", os.devnull]), None
     except CompilerError as error:
+        if arch != "native":
+            return "", f"the compiler cannot build for {arch}: {error}"
         return "", (
             f"no working C++ compiler was found ({error}). Install one (`apt install g++`, "
             "`dnf install gcc-c++` or `conda install cxx-compiler`), or name yours in $CXX"
         )
+
+
+def _macros(arch: str) -> str:
+    macros, complaint = _probe(_command(), arch)
+    if complaint:
+        raise CompilerError(complaint)
+    return macros
+
+
+def vector_bytes(arch: str = "native") -> int:
+    """`VECTOR_BYTES` of lanes.h."""
+    names = _macros(arch).split()
+    return 64 if "__AVX512F__" in names else 32 if "__AVX__" in names else 16
 
 
 def _run(command: Sequence[str]) -> str:
@@ -58,8 +73,8 @@ def _run(command: Sequence[str]) -> str:
     return done.stdout
 
 
-def compile_object(source: str, flags: Sequence[str] = ()) -> Path:
-    return _build(source.encode(), "source.cpp", ".o", [*_FLAGS, _target_flag(), *flags, "-c"])
+def compile_object(source: str, flags: Sequence[str] = (), arch: str = "native") -> Path:
+    return _build(source.encode(), "source.cpp", ".o", [*_FLAGS, _target_flag(arch), *flags, "-c"], arch)
 
 
 def compile_library(source: str, flags: Sequence[str] = ()) -> Path:
@@ -71,11 +86,8 @@ def link_archive(objects: Sequence[Path], archive: Path) -> None:
     _run([os.environ.get("AR") or "ar", "rcs", str(archive), *map(str, objects)])
 
 
-def _build(content: bytes, name: str, suffix: str, flags: Sequence[str]) -> Path:
-    command = _command()
-    macros, complaint = _probe(command)
-    if complaint:
-        raise CompilerError(complaint)
+def _build(content: bytes, name: str, suffix: str, flags: Sequence[str], arch: str = "native") -> Path:
+    command, macros = _command(), _macros(arch)
     key = hashlib.sha256(repr((command, sorted(macros.splitlines()), flags)).encode() + content).hexdigest()
     entry = cache_directory() / (key[:32] + suffix)
     if not _intact(entry):

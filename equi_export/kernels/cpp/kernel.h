@@ -31,16 +31,53 @@ struct Kernel {
 using Task = void (*)(int64_t begin, int64_t end, void* context);
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, Task task, void* context);
 
+struct Threads {
+  int64_t count;
+  ParallelFor parallel_for;
+
+  // How many to wake. Below 2^17 multiply-adds, a thread costs more than it saves.
+  int64_t worth(int64_t work, int64_t pieces) const {
+    const int64_t most = count < pieces ? count : pieces;
+    return most < 2 || work >> 17 < 2 ? 1 : work >> 17 < most ? work >> 17 : most;
+  }
+};
+
 struct Arguments {
   int64_t rows;
   void* const* operands;  // contiguous; inputs, then outputs
   const int64_t* operand_rows;
   const int64_t* const* indices;
-  int64_t threads;
-  ParallelFor parallel_for;
+  Threads threads;
 };
 
 // Throws std::out_of_range, before it touches any operand, if an index is bad.
 void launch(const Kernel& kernel, const Arguments& arguments);
+
+struct BlockProduct {
+  int64_t element_bytes, rows;
+  const void* input;
+  const int64_t* classes;
+  const void* weights;
+  const int64_t* plan;
+  void* output;
+  Threads threads;
+};
+
+void multiply_blocks(const BlockProduct& call);
+
+// A tracer takes sizes 0 and 1 for special cases, so results are padded to this many.
+constexpr int64_t FEWEST_DISTINCT = 2;
+
+struct Distinct {
+  int64_t element_bytes, rows;
+  const void* lengths;
+  const int64_t* pairs;
+  void* kept_lengths;  // this and the next have room for `rows` or FEWEST_DISTINCT, whichever is more
+  int64_t* kept_pairs;
+  int64_t* which;
+};
+
+// Returns how many were kept.
+int64_t find_distinct(const Distinct& call);
 
 }  // namespace equi_export

@@ -36,11 +36,12 @@ struct Lanes {
     else return fresh > 0 ? value : Vector{};
   }
 
-  template <int STRIDE>
+  template <int STRIDE, int RUN = 1>
   EQUI_INLINE Vector load(const T* segment) const {
-    if constexpr (STRIDE == 1) return *reinterpret_cast<const Unaligned*>(segment + first);
+    if constexpr (STRIDE == 1 || (RUN == WIDTH && CHANNELS % WIDTH == 0))
+      return *reinterpret_cast<const Unaligned*>(segment + first * STRIDE);
     Vector value{};
-    for (int i = 0; i < WIDTH; ++i) value[i] = segment[(first + i) * STRIDE];
+    for (int i = 0; i < WIDTH; ++i) value[i] = segment[(first + i) / RUN * RUN * STRIDE + (first + i) % RUN];
     return value;
   }
 

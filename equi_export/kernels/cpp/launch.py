@@ -1,49 +1,64 @@
-"""Running a C++ kernel in eager mode."""
+"""Running C++ in eager mode. The structures here mirror those of kernel.h.
+
+Callers have checked shapes and types; the runtime checks index values.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from equi_export.kernels.cpp.compiler import compile_library
-from equi_export.kernels.cpp.render import read_sources, render, symbol
+from equi_export.kernels.cpp.render import RUNTIME_SOURCES, read_sources, render, symbol
 from equi_export.kernels.problems import problem_of
 
-_BAD_INDEX = 1
-
-
-class _Arguments(ctypes.Structure):
-    """`equi_export::Arguments` of kernel.h."""
-
-    _fields_ = (
-        ("rows", ctypes.c_int64),
-        ("operands", ctypes.POINTER(ctypes.c_void_p)),
-        ("operand_rows", ctypes.POINTER(ctypes.c_int64)),
-        ("indices", ctypes.POINTER(ctypes.c_void_p)),
-        ("threads", ctypes.c_int64),
-        ("parallel_for", ctypes.c_void_p),
-    )
+_BAD_INDEX = -1
 
 
 @functools.cache
-def _runtime() -> tuple[Any, ctypes.c_void_p]:
-    """The runtime's entry point, and torch's own thread pool for it to use."""
-    library = ctypes.CDLL(str(compile_library(read_sources("kernel.h", "runtime.cpp"), ["-DEQUI_EAGER"])))
-    entry = library.equi_export_launch
-    entry.argtypes = [ctypes.c_void_p, ctypes.POINTER(_Arguments), ctypes.c_char_p, ctypes.c_size_t]
-    return entry, ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
+def _runtime() -> ctypes.CDLL:
+    return ctypes.CDLL(str(compile_library(read_sources(*RUNTIME_SOURCES, "eager.cpp"))))
 
 
 @functools.cache
-def _kernel(name: str, addressing: tuple[int, ...], dtype: torch.dtype) -> int:
+def _parallel_for() -> int | None:
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, c_void_p).value
+
+
+def _threads() -> tuple[int, int | None]:
+    return torch.get_num_threads(), _parallel_for()
+
+
+def _words(*fields: Any) -> Any:
+    """A structure or an array whose fields are all 8 bytes wide. Tensors and arrays go by address."""
+    addresses = [
+        f.data_ptr() if isinstance(f, Tensor) else ctypes.addressof(f) if isinstance(f, ctypes.Array) else f
+        for f in fields
+    ]
+    return (c_int64 * len(fields))(*addresses)
+
+
+def _call(name: str, *arguments: Any) -> int:
+    entry = getattr(_runtime(), f"equi_export_{name}")
+    entry.restype = c_int64
+    message = ctypes.create_string_buffer(256)
+    result = entry(message, ctypes.c_size_t(len(message)), *arguments)
+    if result < 0:
+        raise (IndexError if result == _BAD_INDEX else RuntimeError)(message.value.decode())
+    return result
+
+
+@functools.cache
+def _kernel(name: str, addressing: tuple[int, ...], dtype: torch.dtype) -> c_void_p:
     problem = problem_of(name, addressing, dtype)
     library = ctypes.CDLL(str(compile_library(render(problem))))
-    return ctypes.addressof(ctypes.c_char.in_dll(library, symbol(problem)))
+    return c_void_p(ctypes.addressof(ctypes.c_char.in_dll(library, symbol(problem))))
 
 
 def launch(
@@ -54,19 +69,19 @@ def launch(
     rows: int,
     outputs: Sequence[Tensor],
 ) -> None:
-    """Fill `outputs`. The caller has checked shapes and types; the runtime checks index values."""
+    """Fill `outputs`."""
     operands = [*(x.contiguous() for x in inputs), *outputs]
     indices = [index.contiguous() for index in indices]
-    entry, parallel_for = _runtime()
-    arguments = _Arguments(
-        rows,
-        (ctypes.c_void_p * len(operands))(*(x.data_ptr() for x in operands)),
-        (ctypes.c_int64 * len(operands))(*(x.shape[0] for x in operands)),
-        (ctypes.c_void_p * len(indices))(*(index.data_ptr() for index in indices)),
-        torch.get_num_threads(),
-        parallel_for,
-    )
-    message = ctypes.create_string_buffer(256)
-    status = entry(_kernel(name, tuple(addressing), inputs[0].dtype), arguments, message, len(message))
-    if status:
-        raise (IndexError if status == _BAD_INDEX else RuntimeError)(message.value.decode())
+    arrays = (_words(*operands), _words(*(x.shape[0] for x in operands)), _words(*indices))
+    _call("launch", _kernel(name, tuple(addressing), inputs[0].dtype), _words(rows, *arrays, *_threads()))
+
+
+def multiply_blocks(x: Tensor, classes: Tensor, weights: Tensor, plan: Tensor, output: Tensor) -> None:
+    x, classes = x.contiguous(), classes.contiguous()
+    _call("multiply_blocks", _words(x.element_size(), len(x), x, classes, weights, plan, output, *_threads()))
+
+
+def find_distinct(lengths: Tensor, pairs: Tensor, kept_lengths: Tensor, kept_pairs: Tensor, which: Tensor) -> int:
+    lengths, pairs = lengths.contiguous(), pairs.contiguous()
+    call = _words(lengths.element_size(), len(lengths), lengths, pairs, kept_lengths, kept_pairs, which)
+    return _call("find_distinct", call)

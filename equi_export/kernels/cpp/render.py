@@ -5,16 +5,20 @@ The loops are: a block of one group's rows, a tile of channels, a pass, the bloc
 
 from __future__ import annotations
 
-import hashlib
+import hashlib, os
 from importlib import resources
 
-from equi_export.kernels.arithmetic import emit
+from equi_export.kernels.arithmetic import Varies, emit
 from equi_export.kernels.schedule import Pass, Problem, Schedule, schedule
 from equi_export.polynomial.form import PER_ROW, SHARED, Slot
 
-_HELD_SUMS = 16
+_HELD_SUMS = int(os.environ.get("HS",16))
 # Long enough to pay for writing the held sums, short enough for the block's inputs to stay in cache.
-_BLOCK_ROWS = 8
+_BLOCK_ROWS = int(os.environ.get("BR",32))
+
+# Bytes of stack for a block's sums and hoisted values.
+_BLOCK_BYTES = 2**19
+RUNTIME_SOURCES = ("kernel.h", "lanes.h", "threads.h", "runtime.cpp", "blocks.cpp", "distinct.cpp")
 
 
 def read_sources(*names: str) -> str:
@@ -30,7 +34,6 @@ def symbol(problem: Problem) -> str:
 def render(problem: Problem) -> str:
     """A translation unit that defines the `equi_export::Kernel` called `symbol(problem)`."""
     polynomial, plan = problem.polynomial, schedule(problem, _HELD_SUMS)
-    holds = any(one.held for passes in plan.passes.values() for one in passes)
     sizes = (*polynomial.input_sizes, *polynomial.output_sizes)
     operands = ", ".join(f"{{{size}, {k}}}" for size, k in zip(sizes, problem.addressing))
     work = sum(monomial.channels for monomial, _ in polynomial.terms)
@@ -41,7 +44,7 @@ def render(problem: Problem) -> str:
             "namespace {",
             "using namespace equi_export;",
             f"using T = {'float' if problem.dtype == 'float32' else 'double'};",
-            f"constexpr int BLOCK = {_BLOCK_ROWS if holds else 1};",
+            f"constexpr int BLOCK = {_block_rows(problem, plan)};",
             "void run(const Job& job, int64_t begin, int64_t end) {",
             "for (int64_t first = begin; first < end;) {",
             "const int count = block_length<BLOCK>(job, first, end);",
@@ -56,6 +59,12 @@ def render(problem: Problem) -> str:
             f"{{sizeof(T), {counts}, operands, {plan.group}, {work}, run}};",
         ]
     )
+
+
+def _block_rows(problem: Problem, plan: Schedule) -> int:
+    terms = problem.polynomial.terms
+    row_bytes = 64 * len({m.output for m, _ in terms if m.output.stride == 0}) + 8 * len(terms) + 1
+    return 1 if plan.group == PER_ROW else max(1, min(_BLOCK_ROWS, _BLOCK_BYTES // row_bytes))
 
 
 def _row_pointers(problem: Problem, plan: Schedule) -> list[str]:
@@ -77,48 +86,75 @@ def _row_pointers(problem: Problem, plan: Schedule) -> list[str]:
 
 
 def _channel_loop(problem: Problem, plan: Schedule, channels: int) -> list[str]:
-    passes = plan.passes[channels]
     # Sums over channels stay vectors until the last tile.
-    reduced = sorted({m.output for one in passes for m, _ in one.terms if m.output.stride == 0})
+    reduced = sorted({m.output for one in plan.passes[channels] for m, _ in one.terms if m.output.stride == 0})
+    scalars: dict[str, int] = {}
+    body = [line for one in plan.passes[channels] for line in _CppPass(problem, plan, one, reduced, scalars).lines()]
     lines = ["{", f"using Tile = Lanes<T, {channels}>;", "using V = Tile::Vector;"]
-    if reduced:
-        lines.append(f"V sums[BLOCK][{len(reduced)}] = {{}};")
+    lines += [f"V sums[BLOCK][{len(reduced) + 1}];", f"T scalars[BLOCK][{len(scalars) + 1}];"]
+    lines += _each_row(
+        problem,
+        [
+            *(f"sums[r][{i}] = V{{}};" for i in range(len(reduced))),
+            *(f"scalars[r][{i}] = {expression};" for expression, i in scalars.items()),
+        ],
+    )
     lines += [f"for (int64_t tile = 0; tile < {channels}; tile += Tile::WIDTH) {{", "const Tile lanes(tile);"]
-    for one in passes:
-        lines += _CppPass(one, reduced, plan.overwritten).lines(problem)
-    lines += ["}", "for (int r = 0; r < count; ++r) {"]
-    for i, slot in enumerate(reduced):
-        operator = "=" if slot.operand in plan.overwritten else "+="
-        lines.append(f"out{slot.operand}[r][{slot.offset}] {operator} sum_lanes<T>(sums[r][{i}]);")
-    return [*lines, "}", "}"]
+    totals = [
+        f"y{slot.operand}[{slot.offset}] {'=' if slot.operand in plan.overwritten else '+='} sum_lanes<T>(sums[r][{i}]);"
+        for i, slot in enumerate(reduced)
+    ]
+    return [*lines, *body, "}", *_each_row(problem, totals), "}"]
+
+
+def _each_row(problem: Problem, body: list[str]) -> list[str]:
+    return [
+        "for (int r = 0; r < count; ++r) {",
+        *(f"const T* x{i} = in{i}[r];" for i in range(len(problem.input_addressing))),
+        *(f"T* y{i} = out{i}[r];" for i in range(len(problem.output_addressing))),
+        *body,
+        "}",
+    ]
 
 
 class _CppPass:
     """The C++ dialect of the arithmetic emitter, for one pass."""
 
-    def __init__(self, one: Pass, reduced: list[Slot], overwritten: frozenset[int]) -> None:
-        self.terms = one.terms
+    def __init__(
+        self, problem: Problem, plan: Schedule, one: Pass, reduced: list[Slot], scalars: dict[str, int]
+    ) -> None:
+        self.problem, self.terms, self.overwritten = problem, one.terms, plan.overwritten
         self.held = {slot: f"held{i}" for i, slot in enumerate(one.held) if slot.stride}
         self.reduced = {slot: i for i, slot in enumerate(reduced)}
-        self.overwritten = overwritten
+        self.scalars = scalars
+        self.vectors: list[str] = []
+        # With a lone index, the groups are elements, whose many weights are better read where they are.
+        convolves = len({k for k in problem.addressing if k >= 0}) > 1
+        self.steady = {i for i, k in enumerate(problem.input_addressing) if convolves and k == plan.group}
 
-    def lines(self, problem: Problem) -> list[str]:
+    def lines(self) -> list[str]:
+        has_channels = self.terms[0][0].channels > 1 and not os.environ.get("NH")
+        body = emit(self.terms, self, self.problem.polynomial.definitions, self if has_channels else None)
         return [
             "{",
+            *(f"const T* x{i} = in{i}[0];" for i in sorted(self.steady)),
+            *(f"const V steady{i} = {expression};" for i, expression in enumerate(self.vectors)),
             *(f"V {name}{{}};" for name in self.held.values()),
-            "for (int r = 0; r < count; ++r) {",
-            *(f"const T* x{i} = in{i}[r];" for i in range(len(problem.input_addressing))),
-            *(f"T* y{i} = out{i}[r];" for i in range(len(problem.output_addressing))),
-            *emit(self.terms, self),
-            "}",
+            *_each_row(self.problem, body),
             *(f"lanes.add<{s.stride}>(out{s.operand}[0] + {s.offset}, {name});" for s, name in self.held.items()),
             "}",
         ]
 
+    def hoist(self, expression: str, varies: Varies) -> str:
+        if varies is Varies.BY_ROW:
+            return f"scalars[r][{self.scalars.setdefault(expression, len(self.scalars))}]"
+        self.vectors.append(expression)
+        return f"steady{len(self.vectors) - 1}"
+
     def load(self, slot: Slot) -> str:
         if slot.stride == 0:
             return f"x{slot.operand}[{slot.offset}]"
-        return f"lanes.load<{slot.stride}>(x{slot.operand} + {slot.offset})"
+        return f"lanes.load<{slot.stride}, {slot.run}>(x{slot.operand} + {slot.offset})"
 
     def literal(self, value: float) -> str:
         return f"T({value!r})"

@@ -1,10 +1,9 @@
-// What every kernel needs around its arithmetic: index checks, grouping and threads. Follows kernel.h.
+// What every kernel needs around its arithmetic: index checks, grouping and threads. Follows threads.h.
 //
 // No sum is atomic. Rows are dealt to threads in fixed chunks, and a thread that adds to an output
 // row which an earlier chunk owns gets a private copy of it. Copies are added in chunk order, so
 // a result depends on the thread count but never on timing.
 #include <algorithm>
-#include <cstdio>
 #include <cstring>
 #include <memory>
 #include <numeric>
@@ -14,18 +13,6 @@
 
 namespace equi_export {
 namespace {
-
-// Multiply-adds below which waking another thread costs more than it saves.
-constexpr int64_t WORK_PER_THREAD = 1 << 17;
-
-template <class Body>
-void for_each_chunk(const Arguments& arguments, int64_t chunks, Body body) {
-  if (chunks == 1) return body(0);
-  const Task task = [](int64_t begin, int64_t end, void* context) {
-    for (int64_t chunk = begin; chunk < end; ++chunk) (*static_cast<Body*>(context))(chunk);
-  };
-  if (arguments.parallel_for(0, chunks, 1, task, &body)) throw std::runtime_error("torch's thread pool failed");
-}
 
 void check_indices(const Kernel& kernel, const Arguments& arguments) {
   for (int64_t i = 0; i < kernel.num_inputs + kernel.num_outputs; ++i) {
@@ -108,7 +95,8 @@ struct SummedOutput {
 template <class T>
 void run(const Kernel& kernel, const Arguments& arguments) {
   const int64_t rows = arguments.rows;
-  const int64_t chunks = std::max<int64_t>(1, std::min({rows * kernel.work / WORK_PER_THREAD, rows, arguments.threads}));
+  const Threads& threads = arguments.threads;
+  const int64_t chunks = threads.worth(rows * kernel.work, rows);
   std::vector<int64_t> order(rows), groups(rows);
   group_rows(kernel, arguments, order, groups);
 
@@ -126,11 +114,11 @@ void run(const Kernel& kernel, const Arguments& arguments) {
   const Job job{arguments.operands, arguments.indices, arguments.operands + kernel.num_inputs,
                 targets.data(),     order.data(),      groups.data()};
   if (!summed.empty())
-    for_each_chunk(arguments, chunks, [&](int64_t chunk) { for (auto& output : summed) output.clear(chunk, chunks); });
-  for_each_chunk(arguments, chunks,
+    for_each_chunk(threads, chunks, [&](int64_t chunk) { for (auto& output : summed) output.clear(chunk, chunks); });
+  for_each_chunk(threads, chunks,
                  [&](int64_t chunk) { kernel.run(job, rows * chunk / chunks, rows * (chunk + 1) / chunks); });
   if (!summed.empty() && chunks > 1)
-    for_each_chunk(arguments, chunks, [&](int64_t chunk) { for (auto& output : summed) output.merge(chunk, chunks); });
+    for_each_chunk(threads, chunks, [&](int64_t chunk) { for (auto& output : summed) output.merge(chunk, chunks); });
 }
 
 }  // namespace
@@ -141,17 +129,3 @@ void launch(const Kernel& kernel, const Arguments& arguments) {
 }
 
 }  // namespace equi_export
-
-#ifdef EQUI_EAGER
-// For Python. Returns 0, or 1 for a bad index, or 2 for any other failure, with a message.
-extern "C" int equi_export_launch(const equi_export::Kernel* kernel, const equi_export::Arguments* arguments,
-                                  char* message, size_t capacity) {
-  try {
-    equi_export::launch(*kernel, *arguments);
-    return 0;
-  } catch (const std::exception& error) {
-    std::snprintf(message, capacity, "%s", error.what());
-    return dynamic_cast<const std::out_of_range*>(&error) ? 1 : 2;
-  }
-}
-#endif

@@ -91,7 +91,7 @@ class _TritonPass:
     def lines(self) -> list[str]:
         lines = [f"{name} = {self.zeros}" for name in self.held.values()]
         lines += [f"{name} = {self._read(slot)}" for slot, name in self.steady.items()]
-        body = [*self._lookups(), *emit(self.terms, self)]
+        body = [*self._lookups(), *emit(self.terms, self, self.problem.polynomial.definitions)]
         if self.plan.rows_as_lanes:
             lines += body
         else:
@@ -117,6 +117,7 @@ class _TritonPass:
         return {self.plan.group: "program", PER_ROW: "row", SHARED: shared}.get(addressing, f"at{addressing}")
 
     def _column(self, slot: Slot) -> str:
+        assert slot.run == 1, "runs are a layout for CPU caches"
         return (
             f"{slot.offset}" if slot.stride == 0 or self.plan.rows_as_lanes else f"{slot.offset} + lane * {slot.stride}"
         )

@@ -1,0 +1,75 @@
+// Memory that a package keeps from one call to the next, since a fresh page costs more than filling it.
+//
+// Blocks are placed first-fit in one region. Those that do not fit come from malloc, and the region
+// is resized between calls to what the recent ones needed.
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <new>
+
+#include <sys/mman.h>
+
+namespace equi_export {
+
+class Arena {
+ public:
+  ~Arena() { resize(0); }
+
+  // `ticket` is what `release` needs of the block.
+  void* acquire(size_t bytes, size_t* ticket) {
+    const std::lock_guard<std::mutex> lock(mutex);
+    if (ended && blocks.empty()) review();
+    bytes = (bytes / ALIGNMENT + 1) * ALIGNMENT;
+    size_t offset = 0;
+    for (const auto& [begin, end] : blocks) {
+      if (begin - offset >= bytes) break;
+      offset = end;
+    }
+    void* data = offset + bytes <= capacity ? region + offset : std::aligned_alloc(ALIGNMENT, bytes);
+    if (!data) throw std::bad_alloc();
+    blocks[*ticket = offset] = offset + bytes;
+    needed = std::max(needed, offset + bytes);
+    return data;
+  }
+
+  void release(void* data, size_t ticket) {
+    const std::lock_guard<std::mutex> lock(mutex);
+    if (blocks.at(ticket) > capacity) std::free(data);
+    blocks.erase(ticket);
+  }
+
+  void end_call() {
+    const std::lock_guard<std::mutex> lock(mutex);
+    ended = true;
+  }
+
+ private:
+  static constexpr size_t ALIGNMENT = 64, PATIENCE = 16;
+
+  void review() {
+    ended = false;
+    if (needed <= capacity && ++calls < PATIENCE) return;
+    // Pages past those in use are never touched, so the margin costs no memory.
+    if (needed > capacity || needed < capacity / 4) resize(needed + needed / 2);
+    needed = calls = 0;
+  }
+
+  void resize(size_t bytes) {
+    if (capacity) munmap(region, capacity);
+    void* mapped = bytes ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) : MAP_FAILED;
+    capacity = mapped == MAP_FAILED ? 0 : bytes;
+    region = static_cast<char*>(mapped);
+#ifdef MADV_HUGEPAGE
+    if (capacity) madvise(region, capacity, MADV_HUGEPAGE);
+#endif
+  }
+
+  std::mutex mutex;
+  std::map<size_t, size_t> blocks;  // begin to end
+  char* region = nullptr;
+  size_t capacity = 0, needed = 0, calls = 0;
+  bool ended = false;
+};
+
+}  // namespace equi_export

@@ -1,0 +1,97 @@
+"""The rewrites in order."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from equi_export.aoti.frozen import radial, species
+from equi_export.aoti.frozen.graph import Graph, Layer, Target
+from equi_export.aoti.frozen.linear import fold_linear_maps
+from equi_export.aoti.frozen.sharing import SharedFunctions
+from equi_export.aoti.frozen.tables import Tables
+from equi_export.aoti.rewrites import fold_constants, merge_repeats
+from equi_export.aoti.signature import Axis, Signature
+from equi_export.aoti.trace import trace
+from equi_export.kernels.selection import backend
+from equi_export.nn.recording import LAYER_OP, recording
+from equi_export.package.errors import ExportError
+from equi_export.polynomial.weights import Layout
+from equi_export.potentials.contract import Potential
+
+
+def freeze(potential: Potential, example: Sequence[Tensor], target: Target, tabulate: bool) -> dict[str, Any] | None:
+    """Replace `potential.energy` with a faster module. Returns the facts of its tables, if it has any."""
+    count, cutoff, dtype = potential.num_species, potential.cutoff, example[2].dtype
+    graph = _traced(potential.energy, example, target)
+    facts = None
+    with torch.device("cpu"):
+        species.fold_species(graph, count, cutoff)
+        # How many lengths are distinct is data, and a GPU would have to be waited for to learn it.
+        uses = radial.find_uses(graph, count, cutoff) if tabulate or target.backend == "cpp" else []
+        if tabulate:
+            _report_untabulated(graph, uses, potential)
+        if uses:
+            part = graph.extract([use.function for use in uses])
+            pairs = radial.Pairs(part, count, cutoff)
+            layouts = [Layout(u.polynomial, u.operand, target.lanes(u.dtype), 4 if tabulate else 1) for u in uses]
+            source: torch.nn.Module
+            if tabulate:
+                source = tables = Tables(part, pairs, layouts, [use.dtype for use in uses])
+                facts = tables.facts
+            else:
+                source = SharedFunctions(part, pairs, layouts, dtype, target)
+            radial.connect(graph, uses, layouts, source)
+        species.specialise_weights(graph)
+        fold_linear_maps(graph)
+    [output] = graph.module.graph.find_nodes(op="output")
+    output.args = tuple(output.args[0])  # type: ignore[arg-type]
+    potential.energy = graph.tidy()
+    return facts
+
+
+def _traced(energy: torch.nn.Module, example: Sequence[Tensor], target: Target) -> Graph:
+    numbers, edge_index, vectors, _ = example
+    inputs = (numbers, *edge_index, vectors, torch.ones_like(edge_index[0], dtype=torch.bool))
+    axes = [{0: Axis(required=True, name=name)} for name in "NEEEE"]
+    with recording() as layers:
+        graph = Graph(trace(energy, Signature(energy, inputs, {}), axes, differentiable=True).graph, target)
+    for layer in layers:
+        if layer.has_kernel:
+            layer.refuse_edited_coefficients()
+    for node in graph.nodes:
+        if node.target is LAYER_OP:
+            graph.replace(node, graph.add(node, Layer(layers[node.args[0]]), *node.args[1:-1]))  # type: ignore[index]
+        elif node.target is torch.ops.aten.new_zeros.default and len(node.all_input_nodes) == 1:
+            zeros = torch.zeros(node.meta["val"].shape, dtype=node.meta["val"].dtype)  # such as an absent bias
+            graph.replace(node, graph.add(node, zeros))
+        elif node.target is torch.ops.aten.copy.default:  # which has no derivative
+            graph.replace(node, graph.add(node, _copied, *node.args[:2]))
+    merge_repeats(graph.tidy().graph)
+    with backend("aten"):
+        fold_constants(graph.module)
+    graph.tidy()
+    return graph
+
+
+def _copied(like: Tensor, source: Tensor) -> Tensor:
+    return source.to(like.dtype).expand_as(like).contiguous()
+
+
+def _report_untabulated(graph: Graph, uses: Sequence[radial.Use], potential: Potential) -> None:
+    if not uses:
+        raise ExportError(
+            "tabulate=True found no learned function of an edge's length and elements alone. Export without tables."
+        )
+    names = {layer: name.removeprefix("adapter.model.") for name, layer in potential.energy.named_modules()}
+    for node in set(graph.nodes) - {use.layer for use in uses}:
+        if (layer := graph.layer(node)) is not None and layer.has_kernel and len(node.args[2]) > 1:  # type: ignore[arg-type]
+            warnings.warn(
+                f"equi_export.export left the weights of {names[layer]} untabulated: they depend on more than an "
+                "edge's length and elements",
+                stacklevel=2,
+            )

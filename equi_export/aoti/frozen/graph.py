@@ -1,0 +1,170 @@
+"""A traced graph that is being rewritten, and running it to learn what its nodes compute."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+from equi_export.kernels import ops
+from equi_export.kernels.call import Call
+from equi_export.kernels.registry import register
+from equi_export.kernels.selection import backend
+from equi_export.nn.evaluator import Evaluator
+from equi_export.polynomial.form import Polynomial
+
+
+class Target(NamedTuple):
+    backend: str
+    device: torch.device
+    vector_bytes: int  # of the CPU that C++ kernels are compiled for; 0 if there are none
+
+    def lanes(self, dtype: torch.dtype) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+
+class Layer(torch.nn.Module):
+    """One call of a layer. Its node's arguments are a `Call`."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        super().__init__()
+        self.evaluator = evaluator
+
+    def forward(self, *call: Any) -> list[Tensor]:
+        return list(self.evaluator.evaluate(Call(*call), call[1][0].dtype))
+
+
+class Kernel(torch.nn.Module):
+    """A `Layer` whose polynomial was rewritten."""
+
+    def __init__(self, polynomial: Polynomial, target: Target) -> None:
+        super().__init__()
+        self.name, self.backend = register(polynomial), target.backend
+
+    def forward(self, *call: Any) -> Sequence[Tensor]:
+        return ops.evaluate(ops.Route(self.backend), self.name, Call(*call))
+
+
+class Graph:
+    def __init__(self, module: fx.GraphModule, target: Target) -> None:
+        self.module, self.target = module, target
+        self.inputs = list(module.graph.find_nodes(op="placeholder"))
+        self.species: fx.Node | None = None
+        # The nodes that are rows of a table, one for each species.
+        self.lookups: dict[fx.Node, Tensor] = {}
+        self._names = (f"frozen{i}" for i in itertools.count())
+
+    @property
+    def nodes(self) -> list[fx.Node]:
+        return list(self.module.graph.nodes)
+
+    def constant(self, node: Any) -> Tensor | None:
+        value = operator.attrgetter(node.target)(self.module) if getattr(node, "op", None) == "get_attr" else None
+        return value if isinstance(value, Tensor) else None
+
+    def layer(self, node: fx.Node) -> Evaluator | None:
+        called = self.module.get_submodule(str(node.target)) if node.op == "call_module" else None
+        return called.evaluator if isinstance(called, Layer) else None
+
+    def add(self, before: fx.Node, what: Any, *args: Any) -> fx.Node:
+        """A new node: a constant, or a call of a module or a function."""
+        graph = self.module.graph
+        with graph.inserting_before(before):
+            if isinstance(what, Tensor):
+                self.module.register_buffer(name := next(self._names), what.to(self.target.device))
+                return graph.get_attr(name)
+            if isinstance(what, torch.nn.Module):
+                self.module.add_module(name := next(self._names), what.to(self.target.device))
+                return graph.call_module(name, args)
+            return graph.call_function(what, args)
+
+    def add_lookup(self, before: fx.Node, table: Tensor) -> fx.Node:
+        node = self.add(before, torch.ops.aten.index_select.default, self.add(before, table), 0, self.species)
+        self.lookups[node] = table
+        return node
+
+    def replace(self, old: fx.Node, new: fx.Node) -> None:
+        new.meta["val"] = old.meta["val"]
+        old.replace_all_uses_with(new)
+
+    def tidy(self) -> fx.GraphModule:
+        self.module.graph.eliminate_dead_code()
+        self.module.delete_all_unused_submodules()
+        self.module.recompile()
+        return self.module
+
+    def extract(self, outputs: Sequence[fx.Node]) -> fx.GraphModule:
+        """The part that computes `outputs`, with the same inputs."""
+        needed = {*self.inputs, *outputs}
+        for node in reversed(self.nodes):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        part = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
+        for node in filter(needed.__contains__, self.nodes):
+            copies[node] = part.node_copy(node, copies.__getitem__)
+        part.output([copies[node] for node in outputs])
+        return fx.GraphModule(self.module, part)
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
+
+
+def row_shape(x: Any, like: fx.Node | None = None) -> tuple[int, ...] | None:
+    """The fixed shape of each row, if there is one, and as many rows as `like` has or any dynamic number."""
+    if not isinstance(x, Tensor) or not x.ndim or not isinstance(x.shape[0], torch.SymInt):
+        return None
+    if like is not None and x.shape[0].node.expr != like.meta["val"].shape[0].node.expr:
+        return None
+    return tuple(x.shape[1:]) if all(isinstance(size, int) for size in x.shape[1:]) else None
+
+
+class Probe(fx.Interpreter):
+    """Runs a graph in float64 on the CPU, with ATen alone, and keeps every node's value in `env`."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module, garbage_collect_values=False)
+
+    def run_node(self, node: fx.Node) -> Any:
+        with backend("aten"):
+            return pytree.tree_map_only(Tensor, _widened, super().run_node(node))
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = pytree.tree_map_only((torch.dtype, torch.device), _widened, (args, kwargs))
+        return super().call_function(target, args, kwargs)
+
+    @classmethod
+    def values(cls, module: fx.GraphModule, *inputs: Tensor) -> dict[fx.Node, Any]:
+        probe = cls(module)
+        probe.run(*inputs)
+        return probe.env
+
+
+def _widened(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return x.to("cpu", _widened(x.dtype))
+    if isinstance(x, torch.device):
+        return torch.device("cpu")
+    return torch.float64 if x.is_floating_point else x
+
+
+def agree(first: Tensor, second: Tensor) -> bool:
+    """Equal up to float64's rounding."""
+    if first.shape != second.shape or not first.is_floating_point() or not first.numel():
+        return torch.equal(first, second)
+    return bool((first - second).abs().max() <= 1e-11 * second.abs().max())
+
+
+def probing_inputs(species: Tensor, cutoff: float) -> tuple[Tensor, ...]:
+    """An adapter's arguments for these atoms, with a few random edges that no geometry needs to allow."""
+    generator = torch.Generator().manual_seed(0)
+    centres, neighbours = torch.randint(len(species), (2, 29), generator=generator)
+    directions = torch.nn.functional.normalize(torch.randn(29, 3, generator=generator, dtype=torch.float64))
+    lengths = cutoff * torch.linspace(0.1, 0.98, 29, dtype=torch.float64)
+    return species, centres, neighbours, directions * lengths[:, None], torch.ones(29, dtype=torch.bool)

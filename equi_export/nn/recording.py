@@ -1,0 +1,53 @@
+"""Tracing a model with each layer's call as one node, so that a rewrite can see its polynomial."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from equi_export.kernels.call import Call
+
+_LIBRARY = torch.library.Library("equi_export", "FRAGMENT")
+_LIBRARY.define(
+    "layer(int number, int[] addressing, Tensor[] inputs, Tensor[] indices, SymInt rows, SymInt[] output_rows, "
+    "int[] output_sizes) -> Tensor[]"
+)
+LAYER_OP = torch.ops.equi_export.layer.default
+
+
+@torch.library.register_fake(LAYER_OP, lib=_LIBRARY)
+def _(number: int, *arguments: Any) -> list[Tensor]:
+    call, output_sizes = Call(*arguments[:-1]), arguments[-1]
+    return [call.inputs[0].new_empty(shape) for shape in zip(call.output_rows, output_sizes)]
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.layers: list[Any] | None = None
+
+
+_state = _State()
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Any]]:
+    """Yields the list of layers that the nodes' numbers refer to."""
+    layers: list[Any] = []
+    _state.layers = layers
+    try:
+        yield layers
+    finally:
+        _state.layers = None
+
+
+def record(layer: Any, call: Call) -> Sequence[Tensor] | None:
+    """The call's outputs, if it was recorded. One that the model differentiates itself has to be traced."""
+    if _state.layers is None or not call.inputs or any(x.requires_grad for x in call.inputs):
+        return None
+    _state.layers.append(layer)
+    return LAYER_OP(len(_state.layers) - 1, *call, layer.path_sum.output_sizes)
