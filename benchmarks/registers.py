@@ -24,6 +24,7 @@ from equi_export.kernels.triton.plan import Launch, choose_groups, plan
 from equi_export.kernels.triton.render import parameters, render
 from equi_export.kernels.triton.source import define
 from equi_export.polynomial.form import PER_ROW, Polynomial
+from equi_export.polynomial.weights import Layout, RadialWeights
 
 
 def compile_for(problem: Problem, group: int, architecture: int) -> Any:
@@ -42,37 +43,43 @@ def _usage(kernel: Any) -> dict[str, int]:
     return {"registers": found["REG"], "spilled_bytes": found["STACK"] + found["LOCAL"]}
 
 
-def _layers() -> Iterator[tuple[str, Polynomial, tuple[int, ...]]]:
-    harmonics, hidden = cue.Irreps("O3", "0e+1o+2e+3o"), cue.Irreps("O3", "128x0e+128x1o")
-    yield "harmonics", lookup(equi_export.SphericalHarmonics([0, 1, 2, 3]).f.m.kernel_name), (PER_ROW, PER_ROW)
-    for layer, (features, out) in enumerate([(hidden[:1], hidden), (hidden, hidden[:1])], start=1):
-        product = equi_export.ChannelWiseTensorProduct(features, harmonics, harmonics, layout=cue.ir_mul)
-        yield f"convolution {layer}", lookup(product.f.m.kernel_name), (PER_ROW, 0, PER_ROW, 1)
-        contraction = lookup(
-            equi_export.SymmetricContraction(128 * harmonics, out, 3, 1, layout=cue.ir_mul).f.m.kernel_name
-        )
-        yield f"contraction {layer}", contraction, (0, PER_ROW, PER_ROW)
-        yield f"contraction {layer}, per monomial", contraction.merged(0)[0], (0, PER_ROW, PER_ROW)
+def _problems(training: bool) -> Iterator[tuple[str, str, Problem]]:
+    """The kernels of a package, exact and tabulated. Training adds those with gradients of the contraction's weights."""
 
-
-def _problems() -> Iterator[tuple[str, str, Problem]]:
-    for layer, polynomial, addressing in _layers():
-        inputs = range(len(polynomial.input_sizes))
+    def with_backward(layer: str, polynomial: Polynomial, addressing: tuple[int, ...], wanted: Sequence[int]) -> Any:
         yield layer, "forward", Problem(polynomial, addressing, "float32")
-        steps = {"backward": list(inputs)}
-        if layer.startswith("contraction"):
-            steps["backward, frozen weights"] = [1]
-        for step, wanted in steps.items():
-            backward = (*addressing, *(addressing[i] for i in wanted))
-            yield layer, step, Problem(polynomial.backward(wanted, [0]), backward, "float32")
+        backward = (*addressing, *(addressing[i] for i in wanted))
+        yield layer, "backward", Problem(polynomial.backward(wanted, [0]), backward, "float32")
+
+    harmonics, hidden = cue.Irreps("O3", "0e+1o+2e+3o"), cue.Irreps("O3", "128x0e+128x1o")
+    yield from with_backward("harmonics", _polynomial(equi_export.SphericalHarmonics([0, 1, 2, 3])), (PER_ROW,) * 2, [0])
+    for layer, (features, out) in enumerate([(hidden[:1], hidden), (hidden, hidden[:1])], start=1):
+        product = _polynomial(equi_export.ChannelWiseTensorProduct(features, harmonics, harmonics, layout=cue.ir_mul))
+        yield from with_backward(f"convolution {layer}", product, (PER_ROW, 0, PER_ROW, 1), [0, 1, 2])
+        radial, addressing = RadialWeights(product, 0, Layout(product, 0, 0, 4)), (0, 1, PER_ROW, PER_ROW, 2)
+        yield f"convolution {layer}, tabulated", "forward", Problem(radial.forward(), addressing, "float32")
+        backward = Problem(radial.backward([1, 2]), (*addressing, 1, PER_ROW, PER_ROW), "float32")
+        yield f"convolution {layer}, tabulated", "backward", backward
+        contraction = _polynomial(equi_export.SymmetricContraction(128 * harmonics, out, 3, 1, layout=cue.ir_mul))
+        merged, by_element = contraction.merged(0)[0], (0, PER_ROW, PER_ROW)
+        yield from with_backward(f"contraction {layer}", merged, by_element, [1])
+        if training:
+            yield from with_backward(f"contraction {layer}, training", merged, by_element, [0, 1])
+            yield from with_backward(f"contraction {layer}, drop-in", contraction, by_element, [0, 1])
+
+
+def _polynomial(layer: Any) -> Polynomial:
+    return lookup(layer.f.m.kernel_name)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
-    as_json = parser.parse_args(argv).json
+    parser.add_argument("--training", action="store_true", help="add kernels that take minutes to compile")
+    options = parser.parse_args(argv)
+    as_json = options.json
     rows = []
-    for layer, step, problem in _problems():
+    for layer, step, problem in _problems(options.training):
         [(group, _)] = choose_groups(problem, deterministic=False)
         for architecture in (80, 90):
             usage = _usage(compile_for(problem, group, architecture))

@@ -20,12 +20,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (equi_export.ExportError, equi_export.PackageError, OSError, ValueError, TypeError, ImportError) as error:
         print(f"equi-export: error: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt as interrupt:
+        print(f"equi-export: interrupted. {interrupt}".strip(), file=sys.stderr)
+        return 130
     return 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="equi-export", description="Compile and inspect packages of equivariant models."
+        prog="equi-export", description="Compile, inspect and run packages of equivariant models."
     )
     parser.add_argument("--version", action="version", version=equi_export.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -43,6 +46,11 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("--dtype", choices=["float32", "float64"], help="default: the model's")
     build.add_argument("--head", help="the head of a multi-head model")
     build.add_argument("--elements", metavar="H,C,O", help="accept only these symbols or atomic numbers")
+    build.add_argument("--tabulate", action="store_true", help="take radial functions from tables: much faster")
+    build.add_argument(
+        "--fallback-ops", action="append", default=[], metavar="OP,OP", help="ATen ops that LibTorch must run"
+    )
+    build.add_argument("--cpu-arch", default="native", help="native (the default), or x86-64-v2, -v3 or -v4")
     build.add_argument("--no-verify", action="store_true", help="skip the comparison with the model")
     build.add_argument("-q", "--quiet", action="store_true", help="show no progress")
 
@@ -50,7 +58,25 @@ def _parser() -> argparse.ArgumentParser:
     show.set_defaults(run=_inspect)
     show.add_argument("package", type=Path)
     show.add_argument("--json", action="store_true", help="print the whole manifest as JSON")
+
+    run = commands.add_parser("run", help="compute energies, forces and stresses for a file of structures")
+    run.set_defaults(run=_run)
+    run.add_argument("package", type=Path)
+    run.add_argument("structures", type=Path, help="a file in any format that ASE reads")
+    run.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.extxyz")
+    run.add_argument("--format", help="ASE's name for the input's format; default: from the file")
+    run.add_argument("--device", help="cuda:N for a CUDA package; default: the kind it was built for")
+    run.add_argument("--batch-atoms", type=int, default=1000, metavar="N", help="atoms in each call (default 1000)")
+    run.add_argument("-q", "--quiet", action="store_true", help="show no progress")
     return parser
+
+
+def _run(options: argparse.Namespace) -> None:
+    from equi_export.package.loader import load_potential
+    from equi_export.structures.labelling import label_file
+
+    package = load_potential(options.package, options.device)
+    label_file(package, options.structures, options.output, options.format, options.batch_atoms, not options.quiet)
 
 
 def _compile(options: argparse.Namespace) -> None:
@@ -65,6 +91,9 @@ def _compile(options: argparse.Namespace) -> None:
         dtype=options.dtype and getattr(torch, options.dtype),
         head=options.head,
         elements=None if options.elements is None else options.elements.replace(",", " ").split(),
+        tabulate=options.tabulate,
+        fallback_ops=",".join(options.fallback_ops).replace(",", " ").split(),
+        cpu_arch=options.cpu_arch,
         verify=not options.no_verify,
         progress=not options.quiet,
     )
@@ -83,7 +112,7 @@ def _inspect(options: argparse.Namespace) -> None:
 
 
 def _summary(field: str, value: Any) -> list[str]:
-    from equi_export.potentials.choices import SYMBOLS
+    from equi_export.package.elements import SYMBOLS
 
     if field in ("inputs", "outputs"):
         return [f"{one['name']}: {one['dtype']} [{', '.join(map(str, one['shape']))}]" for one in value]
@@ -97,8 +126,8 @@ def _summary(field: str, value: Any) -> list[str]:
         return [f"{backend}: {count} layers" for backend, count in Counter(value.values()).items()]
     if field == "elements":
         return [" ".join(SYMBOLS[number] for number in value)]
-    if field == "constants":
-        return [f"{name} = {constant}" for name, constant in value.items()]
+    if isinstance(value, dict):
+        return [f"{name} = {entry:.3g}" if isinstance(entry, float) else f"{name} = {entry}" for name, entry in value.items()]
     if field == "arguments" or value is None:
         return []
     return [" ".join(value) if isinstance(value, list) else str(value)]

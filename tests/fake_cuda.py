@@ -1,11 +1,26 @@
 """Graphs of a potential on CUDA tensors that do not exist."""
 
+import ctypes
+from pathlib import Path
+
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from equi_export.aoti.rewrites import merge_repeats
+from equi_export.kernels.cpp.compiler import compile_library
 from tests.toy_potential import ToyPotential
+
+
+def allow_cuda_guards():
+    """torch's Python bindings set the current device even for a fake tensor, which a CPU build cannot do."""
+    root = Path(torch.__file__).parent
+    source = """
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+C10_REGISTER_GUARD_IMPL(CUDA, c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA>)
+"""
+    ctypes.CDLL(str(root / "lib" / "libc10.so"), ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(str(compile_library(source, [f"-I{root / 'include'}", "-std=c++20", f"-DTORCH={torch.__version__}"])))
 
 
 def targets(graph):
@@ -14,6 +29,8 @@ def targets(graph):
 
 def fake_cuda_graphs():
     """The ops of (a stock export, that export as AOTInductor receives it, energy and gradient by make_fx)."""
+    if not torch.cuda.is_available():
+        allow_cuda_guards()
     model = ToyPotential().requires_grad_(False)
     with FakeTensorMode(allow_non_fake_inputs=True):
         for module in model.modules():

@@ -18,7 +18,7 @@ def test_the_kernels_of_mp0_medium_compile_without_spills():
     assert {row["layer"] for row in usage} >= {
         "convolution 2",
         "contraction 1",
-        "contraction 1, per monomial",
+        "convolution 2, tabulated",
         "harmonics",
     }
     assert [row for row in usage if row["spilled_bytes"] or not 0 < row["registers"] <= 255] == []

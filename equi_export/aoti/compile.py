@@ -17,9 +17,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from equi_export.aoti.cpu_arch import inductor_options
 from equi_export.aoti.native import NativeCode, accept
 from equi_export.aoti.signature import Signature
-from equi_export.aoti.trace import Traced
+from equi_export.aoti.trace import OUTPUT_TYPES, Traced
 
 
 class _Entry(torch.nn.Module):
@@ -30,7 +31,7 @@ class _Entry(torch.nn.Module):
         self.body = traced.graph
         self.names, self.shapes, self.bounds = list(signature.tensors), traced.shapes, traced.bounds
         leaves, self.structure = pytree.tree_flatten(traced.outputs)
-        self.fixed = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
+        self.fixed = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, OUTPUT_TYPES)}
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         inputs = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
@@ -82,7 +83,11 @@ def compile_graph(traced: Traced, signature: Signature, native: NativeCode, libr
         "aot_inductor.custom_op_libs": [library],
         # Otherwise the thread count of this process is compiled in.
         "cpp.dynamic_threads": True,
+        **inductor_options(native.arch, folder),
     }
+    if native.has_loops:
+        # A loop that never runs returns its inputs' memory, which Inductor takes to be free by then.
+        options |= {"allow_buffer_reuse": False, "inplace_buffers": False}
     with torch.no_grad(), _on_link_path(folder), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
         program = torch.export.export(entry, args, kwargs, dynamic_shapes=dynamic)

@@ -78,7 +78,9 @@ class NativeCode:
             _OPS.equi_accept.default: [f"AOTITorchError aoti_torch_{device_type}_equi_accept({_ACCEPT_PARAMETERS})"],
             **{op: [f"AOTITorchError aoti_torch_cpu_{op._opname}({', '.join(c)})"] for op, c in _CPU_SHIMS.items()},
         }
-        if keeps_memory:
+        loop = torch.ops.higher_order.while_loop
+        self.has_loops = any(node.target is loop for one in graph_modules(module) for node in one.graph.nodes)
+        if keeps_memory or (self.has_loops and device_type == "cpu"):  # or a result could be a constant's own memory
             [output] = module.graph.find_nodes(op="output")
             with module.graph.inserting_before(output):
                 hand_over = _OPS.equi_hand_over.default
@@ -88,8 +90,9 @@ class NativeCode:
             graph = graph_module.graph
             for node in graph.find_nodes(op="call_function", target=torch.ops.equi_export.cpp_polynomial.default):
                 self._link_kernel(node)
-            if device_type == "cpu":
-                for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg):
+            for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg):
+                node.update_arg(1, _harmless(str(node.args[1])))
+                if device_type == "cpu":
                     _link_assertion(node)
             graph_module.recompile()
 
@@ -170,6 +173,6 @@ def _link_assertion(node: fx.Node) -> None:
     held: Any = node.args[0]
     if len(held.users) > 1:  # otherwise nothing would keep the new node alive
         with node.graph.inserting_after(held):
-            checked = node.graph.call_function(_OPS.equi_require.default, (held, _harmless(str(node.args[1]))))
+            checked = node.graph.call_function(_OPS.equi_require.default, node.args)
         node.graph.erase_node(node)
         held.replace_all_uses_with(checked, delete_user_cb=lambda user: user is not checked)

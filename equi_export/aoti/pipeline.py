@@ -20,12 +20,14 @@ from torch import Tensor
 
 import equi_export
 from equi_export.aoti.compile import compile_graph
+from equi_export.aoti.cpu_arch import check_cpu_arch
+from equi_export.aoti.fallback import hide_ops, keeping_whole, resolve_ops
 from equi_export.aoti.frozen.energy import freeze
 from equi_export.aoti.frozen.graph import Target
 from equi_export.aoti.native import NativeCode
 from equi_export.aoti.rewrites import simplify
 from equi_export.aoti.subject import Subject, prepare
-from equi_export.aoti.trace import Traced, trace
+from equi_export.aoti.trace import OUTPUT_TYPES, Traced, number_dtype, trace
 from equi_export.aoti.verify import named_outputs, verify_package
 from equi_export.kernels import selection
 from equi_export.kernels.cpp.compiler import CompilerError, missing_compiler, vector_bytes
@@ -69,7 +71,10 @@ def export(
         dynamic_shapes: As for `torch.export`. None: every size that the weights do not pin is dynamic.
         device, dtype: Those of the package. None: the model's.
         head: The head of a multi-head potential.
-        elements: The symbols or atomic numbers that a potential's package accepts. None: all.
+        elements: The symbols or atomic numbers that a potential's package keeps weights for. None: all.
+        tabulate: Take a potential's radial functions from tables, to an error that the manifest gives.
+        fallback_ops: ATen ops, or their names, that LibTorch must run in the place of compiled code.
+        cpu_arch: "native", or a level such as "x86-64-v3" for a package that runs on other CPUs.
         verify: Compare the package with `model`, at several sizes, before writing it.
         progress: A function that gets a line for each stage. True prints them to stderr, False
             does not, and None prints them in a terminal or a notebook.
@@ -77,6 +82,8 @@ def export(
     destination = None if path is None else _checked_destination(path)
     if complaint := missing_compiler():
         raise ExportError(f"an export needs a compiler, but {complaint}")
+    check_cpu_arch(cpu_arch)
+    fallbacks = resolve_ops(fallback_ops)
     stage = _Stages(progress)
 
     with _ONE_AT_A_TIME, _isolated(), tempfile.TemporaryDirectory(prefix="equi_export-") as scratch:
@@ -89,7 +96,7 @@ def export(
         stage("tracing")
         backend = selection.chosen_backend() or selection.default_backend(subject.device.type)
         facts = {**subject.facts, "backends": _backends(subject.module, backend)}
-        with selection.backend(backend):
+        with selection.backend(backend), keeping_whole(fallbacks):
             if isinstance(subject.module, Potential) and backend != "aten":
                 target = Target(backend, subject.device, vector_bytes(cpu_arch) if backend == "cpp" else 0)
                 facts["tables"] = freeze(subject.module, subject.signature.args, target, tabulate)
@@ -97,6 +104,7 @@ def export(
                 raise ValueError("tabulate applies only to a known potential with fused kernels, without example arguments")
             traced = trace(subject.module, subject.signature, subject.axes)
         simplify(traced.graph)
+        facts |= {"fallback_ops": hide_ops(traced.graph, fallbacks), **requirements(subject.device, cpu_arch)}
 
         stage("compiling kernels")
         keeps_memory = isinstance(subject.module, Potential) and backend == "cpp"
@@ -168,19 +176,20 @@ def _backends(module: torch.nn.Module, backend: str) -> dict[str, str]:
 
 def _manifest(subject: Subject, traced: Traced, facts: Manifest) -> Manifest:
     def describe(name: str, value: Any, shape: Sequence[Any]) -> dict[str, Any]:
+        if not isinstance(value, Tensor):
+            return {"name": name, "dtype": dtype_name(number_dtype(value)), "shape": [], "number": True}
         return {"name": name, "dtype": dtype_name(value.dtype), "shape": traced.describe(shape)}
 
     signature = subject.signature
-    outputs = {name: y for name, y in named_outputs(traced.outputs).items() if isinstance(y, Tensor)}
+    outputs = {name: y for name, y in named_outputs(traced.outputs).items() if isinstance(y, OUTPUT_TYPES)}
     return {
         "format": FORMAT_VERSION,
         "version": equi_export.__version__,
         **facts,
         "dtype": dtype_name(subject.dtype),
-        **requirements(subject.device),
         "arguments": signature.positional,
         "inputs": [describe(name, x, shape) for (name, x), shape in zip(signature.tensors.items(), traced.shapes)],
         "constants": {name: repr(value) for name, value in signature.constants.items()},
-        "outputs": [describe(name, y, y.shape) for name, y in outputs.items()],
+        "outputs": [describe(name, y, getattr(y, "shape", ())) for name, y in outputs.items()],
         "verified": None,
     }

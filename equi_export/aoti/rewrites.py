@@ -19,6 +19,8 @@ def simplify(module: fx.GraphModule) -> None:
     _refuse_mutation(module)
     for graph_module in graph_modules(module):
         _drop_aliases(graph_module.graph)
+        _keep_booleans_in_tensors(graph_module.graph)
+        _inline_fixed_sizes(graph_module)
         merge_repeats(graph_module.graph)
         graph_module.graph.eliminate_dead_code()
         fold_constants(graph_module)
@@ -57,6 +59,37 @@ def _drop_aliases(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
+def _keep_booleans_in_tensors(graph: fx.Graph) -> None:
+    """AOTInductor mishandles `.item()` of a bool tensor. A branch and an output can take the tensor itself."""
+    for item in graph.find_nodes(op="call_function", target=aten._local_scalar_dense.default):
+        for user in list(item.users) if isinstance(item.meta.get("val"), torch.SymBool) else ():
+            with graph.inserting_before(user):
+                held = graph.call_function(aten.reshape.default, (item.args[0], []))
+            if user.target is torch.ops.higher_order.cond and user.args[0] is item:
+                user.update_arg(0, held)
+            elif user.target is aten.scalar_tensor.default:
+                user.target, user.args = aten._to_copy.default, (held,)
+
+
+def _inline_fixed_sizes(module: fx.GraphModule) -> None:
+    """A size that turned out fixed reaches a branch or a loop as a plain int, which Inductor cannot pass."""
+    node: Any
+    for node in module.graph.nodes:
+        if node.target not in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop):
+            continue
+        operands = node.args[3]
+        bodies = node.args[1:3] if node.target is torch.ops.higher_order.cond else node.args[:2]
+        for body in (getattr(module, one.target) for one in bodies):
+            parameters = body.graph.find_nodes(op="placeholder")
+            for parameter, operand in zip(parameters[len(parameters) - len(operands) :], operands):
+                if isinstance(operand, int):
+                    for user in list(parameter.users):
+                        swap = {parameter: operand}
+                        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda x, s=swap: s.get(x, x))
+                    body.graph.erase_node(parameter)
+        node.update_arg(3, tuple(operand for operand in operands if not isinstance(operand, int)))
+
+
 def merge_repeats(graph: fx.Graph) -> None:
     """Compute equal things once, such as the lookups that every layer makes on the same edges."""
     seen: dict[Any, fx.Node] = {}
@@ -89,6 +122,7 @@ def fold_constants(module: fx.GraphModule) -> None:
             module.register_buffer(f"constant{i}", value.clone(memory_format=torch.preserve_format))
             with module.graph.inserting_before(node):
                 constant = module.graph.get_attr(f"constant{i}")
+            constant.meta["val"] = value
             node.replace_all_uses_with(constant)
     module.graph.eliminate_dead_code()
     used = {node.target for node in module.graph.nodes if node.op == "get_attr"}
@@ -126,4 +160,5 @@ def _lift_scalars(module: fx.GraphModule) -> None:
             module.register_buffer(node.target, value.reshape(1))
             with module.graph.inserting_after(node):
                 scalar = module.graph.call_function(aten.select.int, (node, 0, 0))
+            scalar.meta["val"] = value
             node.replace_all_uses_with(scalar, delete_user_cb=lambda user, scalar=scalar: user is not scalar)

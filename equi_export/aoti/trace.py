@@ -9,11 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import random
-import traceback
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import sympy
@@ -22,16 +20,17 @@ from torch import Tensor
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 
+from equi_export.aoti.diagnosis import LocatingShapeEnv, check_frozen_axes, check_guards, explaining_failures
 from equi_export.aoti.rewrites import pin_default_dtype
 from equi_export.aoti.signature import Axis, Signature
-from equi_export.package.errors import ExportError
 
 # The tracer takes sizes 0 and 1 as fixed, so they are traced at this size.
 _STAND_IN_SIZE = 7
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), str(Path(contextlib.__file__)), "<")
+# AOTInductor returns tensors alone, so a number leaves the graph as one of rank 0.
+OUTPUT_TYPES = (Tensor, bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
 class Traced(NamedTuple):
@@ -61,13 +60,8 @@ def trace(model: torch.nn.Module, signature: Signature, axes: list[dict[int, Axi
             traced = _trace(model, signature, axes, enlarged, differentiable)
             if _accepts_example(traced, tensors):
                 return traced
-    try:
+    with explaining_failures():
         return _trace(model, signature, axes, (), differentiable)
-    except GuardOnDataDependentSymNode as error:
-        raise ExportError(
-            f"the model branches on a tensor's value, or turns one into a Python number, at {_user_line(error)}. "
-            "A package cannot do that: use torch.where, or torch.cond for whole branches."
-        ) from error
 
 
 def _accepts_example(traced: Traced, tensors: Sequence[Tensor]) -> bool:
@@ -76,32 +70,10 @@ def _accepts_example(traced: Traced, tensors: Sequence[Tensor]) -> bool:
     return all(expression.xreplace(values) == size for expression, size in pairs)
 
 
-def _user_line(error: BaseException) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_LIBRARIES)]
-    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "an unknown line"
-
-
-class _LocatingShapeEnv(ShapeEnv):
-    """Remembers the line of the user's code behind each assumption about a size."""
-
-    def __init__(self) -> None:
-        # Duck shaping would tie together all sizes that happen to be equal in the example.
-        super().__init__(duck_shape=False)
-        self.lines: list[str] = []
-
-    def evaluate_expr(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        result = super().evaluate_expr(*args, **kwargs)
-        if len(self.guards) > len(self.lines):
-            own = (frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(_LIBRARIES))
-            line = next((f"{frame.filename}:{frame.lineno}" for frame in own), "an unknown line")
-            self.lines += [line] * (len(self.guards) - len(self.lines))
-        return result
-
-
 def _trace(
     model: torch.nn.Module, signature: Signature, axes: list[dict[int, Axis]], enlarged: Sequence[tuple[int, int]], differentiable: bool
 ) -> Traced:
-    environment = _LocatingShapeEnv()
+    environment = LocatingShapeEnv()
     mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True, static_shapes=True)
     named: dict[str, Any] = {}
     fakes, hints = [], []
@@ -122,16 +94,25 @@ def _trace(
         inputs = [cut(x).requires_grad_(like.requires_grad) for x, like in zip(tensors, signature.tensors.values())]
         args, kwargs = signature.call_with(inputs)
         results.append(model(*args, **kwargs))
-        return [cut(leaf) for leaf in pytree.tree_leaves(results[0]) if isinstance(leaf, Tensor)]
+        return [cut(_as_tensor(leaf)) for leaf in pytree.tree_leaves(results[0]) if isinstance(leaf, OUTPUT_TYPES)]
 
-    with torch.enable_grad(), mode:
+    def runs_if_larger(changed: Sequence[tuple[int, int]]) -> bool:
+        shapes = [[size + ((i, dim) in changed) for dim, size in enumerate(one)] for i, one in enumerate(hints)]
+        try:
+            with torch.enable_grad(), FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), _quiet():
+                run(*(torch.empty(shape, dtype=x.dtype, device=x.device) for shape, x in zip(shapes, fakes)))
+        except Exception:
+            return False
+        return True
+
+    with torch.enable_grad(), mode, environment.noting_scripts():
         graph = make_fx(run, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
     shapes = [[environment.replace(sympy.sympify(size)) for size in shape] for shape in symbols]
-    _check_required_axes(signature, axes, symbols, shapes, environment)
+    check_frozen_axes(signature.tensors, axes, symbols, environment, runs_if_larger)
     free = list(dict.fromkeys(size for size in itertools.chain(*shapes) if size.is_Symbol))
     needed = _smallest_sizes(graph, environment)
     bounds = {symbol: _bounds(environment, symbol, needed[symbol]) for symbol in free}
-    _check_guards(environment, bounds)
+    check_guards(environment, bounds)
     given = {environment.replace(size.node.expr): name for name, size in named.items() if not name.startswith("input")}
     labels = {symbol: given.get(symbol, f"n{i}") for i, symbol in enumerate(free)}
 
@@ -139,6 +120,29 @@ def _trace(
     with torch.no_grad(), mode:
         graph = make_fx(torch.func.functionalize(graph), tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
     return Traced(graph, results[0], shapes, hints, bounds, labels)
+
+
+def _as_tensor(output: Any) -> Tensor:
+    if isinstance(output, Tensor):
+        return output
+    return torch.scalar_tensor(output, dtype=number_dtype(output), device="cpu")
+
+
+def number_dtype(number: Any) -> torch.dtype:
+    if isinstance(number, bool | torch.SymBool):
+        return torch.bool
+    return torch.int64 if isinstance(number, int | torch.SymInt) else torch.float64
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Fake tensors log a stack trace for a failure that is expected."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(previous)
 
 
 def _new_size(environment: ShapeEnv, name: str, hint: int, axis: Axis) -> Any:
@@ -172,48 +176,3 @@ def _bounds(environment: ShapeEnv, symbol: sympy.Symbol, needed: int) -> tuple[i
     limits = environment.var_to_range[symbol]
     bounded = isinstance(limits.upper, sympy.Integer) and limits.upper < 2**40
     return int(limits.lower) if limits.lower > 2 else needed, int(limits.upper) if bounded else None
-
-
-def _check_required_axes(
-    signature: Signature,
-    axes: list[dict[int, Axis]],
-    symbols: list[list[Any]],
-    shapes: list[list[sympy.Expr]],
-    environment: _LocatingShapeEnv,
-) -> None:
-    for name, own_axes, own_symbols, shape in zip(signature.tensors, axes, symbols, shapes):
-        for dim, axis in own_axes.items():
-            if axis.required and shape[dim].is_number:
-                lines = (
-                    line
-                    for guard, line in zip(environment.guards, environment.lines)
-                    if guard.expr.has(own_symbols[dim])
-                )
-                raise ExportError(
-                    f"axis {dim} of {name} has to stay dynamic, but the model fixes it at {shape[dim]}, at "
-                    f"{next(lines, 'an unknown line')}. len(tensor), int(size) and TorchScript code do that: "
-                    "use tensor.shape[0] and plain Python."
-                )
-
-
-def _check_guards(environment: _LocatingShapeEnv, bounds: dict[sympy.Symbol, tuple[int, int | None]]) -> None:
-    """Refuse a graph that is right only for some of the sizes that its package would accept."""
-    for guard, line in zip(environment.guards, environment.lines):
-        condition = environment.replace(guard.expr)
-        if condition.free_symbols <= bounds.keys():
-            for sizes in _sample_sizes(condition, bounds):
-                if not condition.subs(sizes):
-                    raise ExportError(
-                        f"the model's code path depends on a size at {line}: it was traced with {condition}, which "
-                        f"fails for {sizes}. Remove that branch, or fix the size with `dynamic_shapes`."
-                    )
-
-
-def _sample_sizes(
-    condition: sympy.Basic, bounds: dict[sympy.Symbol, tuple[int, int | None]]
-) -> Iterator[dict[sympy.Symbol, int]]:
-    generator = random.Random(0)
-    near = [abs(int(number)) + step for number in condition.atoms(sympy.Integer) for step in (-1, 0, 1)]
-    for size, alike in itertools.product([*range(2, 12), *near, 1009], (True, False)):
-        sizes = {symbol: size if alike else generator.randint(2, 2 * size + 2) for symbol in condition.free_symbols}
-        yield {s: min(max(n, 2, bounds[s][0]), bounds[s][1] or n + 2) for s, n in sizes.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 
 def require(condition: Tensor, message: str) -> Tensor:
@@ -12,8 +13,12 @@ def require(condition: Tensor, message: str) -> Tensor:
     Returns whether it held. Work that is unsafe otherwise must depend on that value, because a
     compiler is free to run the check last.
     """
-    held = condition.all()
-    torch._assert_async(held, message)
+    held = everywhere = condition.all()
+    if not torch.compiler.is_compiling():
+        # vmap has no rule for an assertion, so it is made on the whole batch.
+        while _functorch.is_batchedtensor(everywhere) or _functorch.is_gradtrackingtensor(everywhere):
+            everywhere = _functorch.get_unwrapped(everywhere)
+    torch._assert_async(everywhere if everywhere is held else everywhere.all(), message)
     return held
 
 

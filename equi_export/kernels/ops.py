@@ -10,6 +10,7 @@ from torch import Tensor
 
 from equi_export.kernels.call import Call
 from equi_export.kernels.cpp.launch import launch
+from equi_export.kernels.legacy_vmap import each_in_turn
 from equi_export.kernels.problems import check_operands, empty_outputs
 from equi_export.kernels.registry import backward_name, lookup, tangent_name
 from equi_export.kernels.triton.grouping import RowIndex
@@ -49,7 +50,10 @@ def evaluate(route: Route, name: str, call: Call) -> Sequence[Tensor]:
     # An op's own autograd serves torch.compile but not torch.func; a Function is the other way round.
     if torch.compiler.is_compiling():
         return _call_op(route, name, call)
-    return _Evaluation.apply(_Layout.of(route, name, call), *call.inputs, *call.indices)
+    layout = _Layout.of(route, name, call)
+    if any(map(torch._C._functorch.is_legacy_batchedtensor, call.inputs)):
+        return each_in_turn(lambda *tensors: _Evaluation.apply(layout, *tensors), [*call.inputs, *call.indices], len(call.output_rows))
+    return _Evaluation.apply(layout, *call.inputs, *call.indices)
 
 
 def _call_op(route: Route, name: str, call: Call) -> Sequence[Tensor]:

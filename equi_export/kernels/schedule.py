@@ -10,10 +10,8 @@ import itertools
 from collections import Counter
 from typing import NamedTuple
 
+from equi_export.polynomial.flatten import check_size
 from equi_export.polynomial.form import PER_ROW, SHARED, Polynomial, Slot, Term
-
-# A 3-layer MACE with l = 3 features stays under 50,000 terms, second derivatives included.
-MAX_TERMS = 200_000
 
 
 class Problem(NamedTuple):
@@ -48,11 +46,7 @@ class Schedule(NamedTuple):
 def schedule(problem: Problem, registers: int, group: int | None = None) -> Schedule:
     """`registers` is how many sums a pass may hold."""
     polynomial = problem.polynomial
-    if len(polynomial.terms) > MAX_TERMS:
-        raise ValueError(
-            f"this layer needs a kernel of {len(polynomial.terms):,} terms, and the limit is {MAX_TERMS:,}. "
-            'Run it under equi_export.backend("aten").'
-        )
+    check_size(len(polynomial.terms))
     group = heaviest_addressing(problem) if group is None else group
     held = {i for i, k in enumerate(problem.output_addressing) if k == group != PER_ROW}
     passes = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -46,7 +47,7 @@ def prepare_inputs(
     tensors = [_conform(leaves[name], field, device, sizes) for name, field in fields.items()]
     # Reading values back from a GPU would stall it; there the package's own assertions stand alone.
     if manifest["kind"] == "potential" and device.type == "cpu":
-        check_graph(manifest["elements"], *tensors[:3])
+        check_graph(manifest, *tensors[:3])
     return tensors
 
 
@@ -88,11 +89,19 @@ def check_elements(elements: Sequence[int], atomic_numbers: Tensor) -> None:
         )
 
 
-def check_graph(elements: Sequence[int], atomic_numbers: Tensor, edge_index: Tensor, edge_vectors: Tensor) -> None:
-    check_elements(elements, atomic_numbers)
+def check_graph(manifest: Manifest, atomic_numbers: Tensor, edge_index: Tensor, edge_vectors: Tensor) -> None:
+    check_elements(manifest["elements"], atomic_numbers)
     if edge_index.numel():
         for extreme in map(int, torch.aminmax(edge_index)):
             if not 0 <= extreme < len(atomic_numbers):
                 raise IndexError(f"edge_index holds {extreme}, out of range for {len(atomic_numbers)} atoms")
-    if not edge_vectors.isfinite().all():
-        raise ValueError("edge_vectors holds values that are not finite")
+        shortest, longest = map(float, torch.aminmax(torch.linalg.vector_norm(edge_vectors, dim=1)))
+        if not math.isfinite(longest):
+            raise ValueError("edge_vectors holds values that are not finite")
+        if shortest == 0:
+            raise ValueError("edge_vectors holds a vector of length 0: two atoms are at the same position")
+        if manifest["tables"] and shortest < manifest["tables"]["shortest"]:
+            raise ValueError(
+                f"edge_vectors holds an edge of {shortest:.3g} Å, and this package's tables end at "
+                f"{manifest['tables']['shortest']:g} Å. Move the atoms apart, or export without tables."
+            )

@@ -31,6 +31,8 @@ class Package:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outputs = self._runner.boxed_run(prepare_inputs(self.manifest, self.device, args, kwargs))
+        numbers = iter(field.get("number") for field in self.manifest["outputs"])
+        outputs = [y.item() if y is not None and next(numbers) else y for y in outputs]
         return pytree.tree_unflatten(outputs, self._output_structure)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -51,3 +53,10 @@ def load(path: str | os.PathLike[str], device: torch.device | str | None = None)
     device = torch.device(manifest["device"] if device is None else device)
     check_machine(path, manifest, device)
     return Package(path, manifest, device)
+
+
+def load_potential(package: Package | str | os.PathLike[str], device: torch.device | str | None = None) -> Package:
+    package = package if isinstance(package, Package) else load(package, device)
+    if package.manifest["kind"] != "potential":
+        raise ValueError(f"{package.path} is not a potential: export the model without example arguments")
+    return package

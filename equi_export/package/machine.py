@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import re
+import shlex
 from pathlib import Path
 
 import torch
@@ -13,6 +14,14 @@ from equi_export.package.errors import PackageError
 
 # The instruction sets that a compiler may use unasked, by their names in /proc/cpuinfo.
 _INSTRUCTION_SETS = re.compile(r"avx.*|s?sse.*|fma4?|f16c|bmi\d|abm|popcnt|movbe|gfni|asimd.*|sve.*|bf16|i8mm|atomics")
+
+_V2 = ("popcnt", "sse", "sse2", "sse4_1", "sse4_2", "ssse3")
+_V3 = (*_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe")
+CPU_LEVELS = {
+    "x86-64-v2": _V2,
+    "x86-64-v3": _V3,
+    "x86-64-v4": (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"),
+}
 
 
 def cpu_features() -> list[str]:
@@ -25,11 +34,12 @@ def _gpu_architecture(device: torch.device) -> str:
     return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 
-def requirements(device: torch.device) -> Manifest:
+def requirements(device: torch.device, cpu_arch: str = "native") -> Manifest:
     return {
         "torch": str(torch.__version__),
         "platform": f"{platform.system()}-{platform.machine()}",
-        "cpu_features": cpu_features(),
+        "cpu_arch": cpu_arch,
+        "cpu_features": sorted(CPU_LEVELS.get(cpu_arch) or cpu_features()),
         "device": device.type,
         "gpu_architecture": _gpu_architecture(device) if device.type == "cuda" else None,
     }
@@ -39,9 +49,17 @@ def check_machine(path: Path, manifest: Manifest, device: torch.device) -> None:
     """Native code for another machine would crash the process, so it is refused before it is loaded."""
     if mismatch := _mismatch(manifest, device):
         raise PackageError(
-            f"{path} {mismatch}. Build it again on this machine: "
-            f"equi-export compile MODEL -o {path.name} --device {device.type}"
+            f"{path} {mismatch}. Build it again on this machine: {_rebuild_command(path, manifest, device)}"
         )
+
+
+def _rebuild_command(path: Path, manifest: Manifest, device: torch.device) -> str:
+    words = ["equi-export", "compile", "MODEL", "-o", path.name, "--device", device.type, "--dtype", manifest["dtype"]]
+    if manifest.get("head"):
+        words += ["--head", manifest["head"]]
+    if tables := manifest.get("tables"):
+        words += ["--tabulate", *(["--elements", ",".join(map(str, manifest["elements"]))] * (tables["pairs"] > 1))]
+    return shlex.join(words)
 
 
 def _mismatch(manifest: Manifest, device: torch.device) -> str | None:

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
 
-SYMBOLS = """X H He Li Be B C N O F Ne Na Mg Al Si P S Cl Ar K Ca Sc Ti V Cr Mn Fe Co Ni Cu Zn Ga Ge As Se Br Kr
-Rb Sr Y Zr Nb Mo Tc Ru Rh Pd Ag Cd In Sn Sb Te I Xe Cs Ba La Ce Pr Nd Pm Sm Eu Gd Tb Dy Ho Er Tm Yb Lu Hf Ta W
-Re Os Ir Pt Au Hg Tl Pb Bi Po At Rn Fr Ra Ac Th Pa U Np Pu Am Cm Bk Cf Es Fm Md No Lr Rf Db Sg Bh Hs Mt Ds Rg
-Cn Nh Fl Mc Lv Ts Og""".split()  # noqa: SIM905
+from equi_export.package.elements import SYMBOLS, atomic_number
 
 
 def choose_head(heads: Sequence[str], head: str | None) -> str | None:
@@ -20,16 +16,6 @@ def choose_head(heads: Sequence[str], head: str | None) -> str | None:
         problem = "the model has several heads" if head is None else f"the model has no head {head!r}"
         raise ValueError(f"{problem}: choose one of {', '.join(heads)} with `head`")
     return head
-
-
-def atomic_number(element: int | str) -> int:
-    if not isinstance(element, str):
-        return operator.index(element)
-    if element.strip().isdigit():
-        return int(element)
-    if (symbol := element.strip().capitalize()) not in SYMBOLS:
-        raise ValueError(f"{element!r} is not a chemical symbol")
-    return SYMBOLS.index(symbol)
 
 
 def choose_elements(known: Sequence[int], elements: Iterable[int | str] | None) -> list[int]:

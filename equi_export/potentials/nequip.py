@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from equi_export.conversion.identity import ancestry, forward_owner
+from equi_export.package.elements import SYMBOLS
 from equi_export.package.errors import ExportError
 from equi_export.potentials.adapter import Adapter
-from equi_export.potentials.choices import SYMBOLS, choose_head
+from equi_export.potentials.choices import choose_head
 
 
 class NequipAdapter(Adapter):

@@ -26,6 +26,7 @@ def package_file(shared_file, mace, model_file):
     def write(name, path):
         if name == "multi-head":
             options = ["--head", "second", "--dtype", "float32", "--elements", "H,c,8,Ti,Sr"]
+            options += ["--tabulate", "--fallback-ops", "exp"]
             assert cli.main(["compile", str(model_file(name)), "-o", str(path), *options]) == 0
         else:
             equi_export.export(mace(name), path=path)

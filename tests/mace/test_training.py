@@ -48,7 +48,8 @@ rank = int(child == 0)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 torch.distributed.init_process_group("gloo", init_method="file://" + sys.argv[2], rank=rank, world_size=2)
 model = equi_export.convert(torch.load(sys.argv[1], weights_only=False))
-found = torch.tensor(losses(torch.nn.parallel.DistributedDataParallel(model), batch_of(model, [perovskite(1, rank)])), dtype=torch.float64)
+parallel = torch.nn.parallel.DistributedDataParallel(model)
+found = torch.tensor(losses(parallel, batch_of(model, [perovskite(1, rank)])), dtype=torch.float64)
 torch.distributed.all_reduce(found)
 torch.distributed.destroy_process_group()
 if child:

@@ -149,7 +149,7 @@ class Pairs(torch.nn.Module):
             # The transpose of a backward pass is a forward one, and only that remains in a traced graph.
             cotangents = [torch.zeros_like(y, requires_grad=True) for y in values]
             [gradient] = torch.autograd.grad(values, lengths, cotangents, create_graph=True)
-            slopes = torch.autograd.grad(gradient, cotangents, torch.ones_like(gradient))
+            slopes = torch.autograd.grad(gradient, cotangents, torch.ones_like(lengths))
         return [(y.detach(), slope) for y, slope in zip(values, slopes)]
 
 
@@ -165,10 +165,11 @@ def connect(graph: Graph, uses: Sequence[Use], layouts: Sequence[Layout], source
         own = Call([PER_ROW] * 2, [use.function], [], edges, [edges])  # type: ignore[arg-type,list-item]
         call: Any = own if use.layer is None else Call(*use.layer.args)  # type: ignore[arg-type]
         radial = RadialWeights(use.polynomial, use.operand, layouts[i])
-        inputs, addressing = [*call.inputs, extra], list(call.addressing)
-        inputs[use.operand], addressing[use.operand] = weights, len(call.indices)
-        addressing.insert(len(call.inputs), PER_ROW if radial.definitions else len(call.indices))
-        call = call._replace(addressing=addressing, inputs=inputs, indices=[*call.indices, rows])
+        # The new index goes first, since a GPU kernel groups its rows by the last.
+        inputs, addressing = [*call.inputs, extra], [k + (k >= 0) for k in call.addressing]
+        inputs[use.operand], addressing[use.operand] = weights, 0
+        addressing.insert(len(call.inputs), PER_ROW if radial.definitions else 0)
+        call = call._replace(addressing=addressing, inputs=inputs, indices=[rows, *call.indices])
         place = use.layer or use.function
         result = graph.add(place, _RadialKernel(radial, graph.target), lengths, *call)
         if use.layer is None:

@@ -23,7 +23,7 @@ class CompilerError(RuntimeError):
     """The C++ compiler is missing or failed."""
 
 
-def _command() -> tuple[str, ...]:
+def compiler_command() -> tuple[str, ...]:
     return tuple(shlex.split(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")))
 
 
@@ -33,7 +33,7 @@ def _target_flag(arch: str) -> str:
 
 def missing_compiler() -> str | None:
     """Why no kernel can be compiled here, or None if one can."""
-    return _probe(_command(), "native")[1]
+    return _probe(compiler_command(), "native")[1]
 
 
 @functools.cache
@@ -51,7 +51,7 @@ def _probe(command: tuple[str, ...], arch: str) -> tuple[str, str | None]:
 
 
 def _macros(arch: str) -> str:
-    macros, complaint = _probe(_command(), arch)
+    macros, complaint = _probe(compiler_command(), arch)
     if complaint:
         raise CompilerError(complaint)
     return macros
@@ -87,7 +87,7 @@ def link_archive(objects: Sequence[Path], archive: Path) -> None:
 
 
 def _build(content: bytes, name: str, suffix: str, flags: Sequence[str], arch: str = "native") -> Path:
-    command, macros = _command(), _macros(arch)
+    command, macros = compiler_command(), _macros(arch)
     key = hashlib.sha256(repr((command, sorted(macros.splitlines()), flags)).encode() + content).hexdigest()
     entry = cache_directory() / (key[:32] + suffix)
     if not _intact(entry):

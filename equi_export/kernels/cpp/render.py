@@ -5,16 +5,16 @@ The loops are: a block of one group's rows, a tile of channels, a pass, the bloc
 
 from __future__ import annotations
 
-import hashlib, os
+import hashlib
 from importlib import resources
 
 from equi_export.kernels.arithmetic import Varies, emit
 from equi_export.kernels.schedule import Pass, Problem, Schedule, schedule
 from equi_export.polynomial.form import PER_ROW, SHARED, Slot
 
-_HELD_SUMS = int(os.environ.get("HS",16))
+_HELD_SUMS = 20
 # Long enough to pay for writing the held sums, short enough for the block's inputs to stay in cache.
-_BLOCK_ROWS = int(os.environ.get("BR",32))
+_BLOCK_ROWS = 32
 
 # Bytes of stack for a block's sums and hoisted values.
 _BLOCK_BYTES = 2**19
@@ -133,7 +133,7 @@ class _CppPass:
         self.steady = {i for i, k in enumerate(problem.input_addressing) if convolves and k == plan.group}
 
     def lines(self) -> list[str]:
-        has_channels = self.terms[0][0].channels > 1 and not os.environ.get("NH")
+        has_channels = self.terms[0][0].channels > 1
         body = emit(self.terms, self, self.problem.polynomial.definitions, self if has_channels else None)
         return [
             "{",

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from equi_export.kernels.call import Call
 from equi_export.kernels.problems import check_operands, problem_of
@@ -51,11 +52,12 @@ def triton_polynomial(
         buffers.append(allocate(programs if output.write is Write.EACH_PROGRAM else count, output.layers * size))
     tensors = [*inputs, *buffers, *(indices[k] for k in bounds), *(x for x in (order, starts) if x is not None)]
     launcher = kernel if interpreting() else torch.library.wrap_triton(kernel)
-    # Triton launches on the current device, whichever holds the tensors.
-    with torch.cuda.device(inputs[0].get_device() if type(inputs[0]) is Tensor else -1):
-        launcher[programs, planned.channel_blocks](
-            *(x.contiguous() for x in tensors), *bounds.values(), rows, num_warps=planned.warps
-        )
+    if not (interpreting() and is_fake(inputs[0])):  # the interpreter would read their data
+        # Triton launches on the current device, whichever holds the tensors.
+        with torch.cuda.device(inputs[0].get_device() if type(inputs[0]) is Tensor else -1):
+            launcher[programs, planned.channel_blocks](
+                *(x.contiguous() for x in tensors), *bounds.values(), rows, num_warps=planned.warps
+            )
     results = []
     for buffer, output, size in zip(buffers, planned.outputs, sizes):
         if output.layers > 1:

@@ -10,7 +10,7 @@ import enum
 import os
 from typing import NamedTuple
 
-from equi_export.kernels.schedule import Problem, heaviest_addressing
+from equi_export.kernels.schedule import Problem
 from equi_export.polynomial.form import PER_ROW, SHARED, Slot
 
 # A run is this long only if a sum over all rows gains by being held across it.
@@ -63,8 +63,9 @@ def choose_groups(problem: Problem, deterministic: bool) -> list[tuple[int, list
     addressing = problem.output_addressing
     scatters = sorted({k for k in addressing if k >= 0})
     everything = list(range(len(addressing)))
-    group = heaviest_addressing(problem)
     indices = {k for k in problem.addressing if k >= 0}
+    # The last index is a convolution's receivers, in its derivatives too. So one sort serves them all.
+    group = max(indices, default=PER_ROW)
     # A convolution has many small groups. A lone index that also gathers is a contraction's, whose
     # few large groups, one for each element, would leave most of the GPU idle.
     many_groups = len(indices) > 1 or (bool(scatters) and group not in problem.input_addressing)

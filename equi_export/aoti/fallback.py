@@ -1,0 +1,96 @@
+"""ATen ops that LibTorch has to run, in the place of compiled code.
+
+Each is hidden behind a stand-in op, which no decomposition knows, and which Inductor lowers to a
+call of the real one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._export.utils import _is_preservable_cia_op, _special_op_to_preserve_cia
+from torch._inductor import lowering
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.export.exported_program import _override_composite_implicit_decomp
+
+from equi_export.aoti.rewrites import graph_modules
+
+_LIBRARY = torch.library.Library("equi_export_fallback", "DEF")
+
+Op = OpOverload | OpOverloadPacket
+
+
+def resolve_ops(given: Iterable[Any]) -> list[Op]:
+    """Ops from ops, or from names such as "floor_divide", "aten.div.Tensor_mode" and "aten::sort"."""
+    return [_resolved(one) for one in ([given] if isinstance(given, str | Op) else given)]
+
+
+def _resolved(given: Any) -> Op:
+    op = given
+    if isinstance(given, str):
+        name = given.strip().replace("::", ".").removeprefix("torch.ops.").removeprefix("aten.")
+        op = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), torch.ops.aten)
+    if not isinstance(op, Op) or not str(op).startswith("aten."):
+        raise ValueError(f"fallback_ops holds {given!r}, which is not an ATen op such as torch.ops.aten.floor_divide")
+    return op
+
+
+def _overloads(op: Op) -> list[OpOverload]:
+    return [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+
+
+@contextlib.contextmanager
+def keeping_whole(ops: Sequence[Op]) -> Iterator[None]:
+    """While tracing, for composite ops such as `linear`, which torch takes apart before any tracer sees them."""
+    composite = [one for op in ops for one in _overloads(op) if _is_preservable_cia_op(one)]
+    with _override_composite_implicit_decomp(dict.fromkeys(composite, _special_op_to_preserve_cia)):
+        yield
+
+
+def hide_ops(module: fx.GraphModule, ops: Sequence[Op]) -> dict[str, int]:
+    """Returns how many calls of each op LibTorch will run."""
+    calls: Counter[str] = Counter()
+    for op in ops:
+        for graph_module in graph_modules(module):
+            for node in [node for node in graph_module.graph.nodes if node.target in _overloads(op)]:
+                calls[str(node.target)] += 1
+                _wrap_numbers(node)
+                node.target = _stand_in(node.target)
+            graph_module.recompile()
+        if not any(str(one) in calls for one in _overloads(op)):
+            warnings.warn(f"fallback_ops names {op}, which the model's graph does not call", stacklevel=3)
+    return dict(calls)
+
+
+def _wrap_numbers(node: Any) -> None:
+    """Python may give a number where an op takes a tensor, as in `x // 3`. A package may not."""
+    for i, (parameter, given) in enumerate(zip(node.target._schema.arguments, node.args)):
+        value = given.meta.get("val", torch.empty(0)) if isinstance(given, fx.Node) else given
+        if isinstance(parameter.type, torch.TensorType) and not isinstance(value, Tensor):
+            number = 0.0 if isinstance(value, float | torch.SymFloat) else False if isinstance(value, bool) else 0
+            other = next((x.meta["val"] for x in node.all_input_nodes if isinstance(x.meta.get("val"), Tensor)), None)
+            other = node.meta["val"] if other is None else other
+            options = {"dtype": torch.result_type(torch.empty(1, dtype=other.dtype), number), "device": other.device}
+            with node.graph.inserting_before(node):
+                node.update_arg(i, node.graph.call_function(torch.ops.aten.scalar_tensor.default, (given,), options))
+
+
+@functools.cache
+def _stand_in(op: OpOverload) -> OpOverload:
+    if op.is_view:
+        raise ValueError(f"fallback_ops names {op}, which is a view and so computes nothing")
+    name, schema = str(op).replace(".", "_"), str(op._schema)
+    _LIBRARY.define(name + schema[schema.index("(") :])
+    _LIBRARY.impl(name, op, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"equi_export_fallback::{name}", lambda *a, **k: op(*a, **k), lib=_LIBRARY)
+    stand_in = getattr(torch.ops.equi_export_fallback, name).default
+    lowering.add_needs_realized_inputs(stand_in)
+    lowering.register_lowering(stand_in, type_promotion_kind=None)(lowering.fallback_handler(op, False))
+    return stand_in

@@ -1,0 +1,135 @@
+"""A potential's package as the pair style of a stock LAMMPS, on any number of MPI ranks."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from equi_export.package.archive import read_manifest
+from equi_export.package.elements import SYMBOLS, atomic_number
+from equi_export.package.loader import Package, load_potential
+from equi_export.structures.shell import Neighbours, reachable_graph
+
+__all__ = ["attach"]
+
+_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+_PER_ATOM_VIRIAL = 4 | 8  # of LAMMPS's vflag
+_GUARD = "equi_export_ghost_shell"
+
+
+def attach(lmp: Any, path: str | os.PathLike[str], elements: Sequence[int | str] | str, skin: float = 1.0) -> None:
+    """Set the pair style, the neighbour skin and the ghost shell. Call it on every rank, once the box exists.
+
+    Args:
+        lmp: A `lammps.lammps`, or the `SELF` that an input script's `python` command passes.
+        path: The package.
+        elements: The element of each atom type, as a list or as one string such as "Sr Ti O".
+        skin: LAMMPS's neighbour skin, in Å. The ghost shell is layers × cutoff + skin thick.
+    """
+    import lammps
+
+    lmp = lmp if hasattr(lmp, "command") else lammps.lammps(ptr=lmp)
+    _check_setup(lmp, skin)
+    numbers = [atomic_number(one) for one in (elements.split() if isinstance(elements, str) else elements)]
+    if len(numbers) != (types := lmp.extract_global("ntypes")):
+        raise ValueError(f"elements has {len(numbers)} entries, but the box has {types} atom types")
+    manifest, device = read_manifest(Path(path).expanduser()), None
+    if manifest["device"] == "cuda" and torch.cuda.is_available():
+        device = torch.device("cuda", _local_rank(lmp) % torch.cuda.device_count())
+    package = load_potential(path, device)
+    if missing := [SYMBOLS[z] if 0 <= z < len(SYMBOLS) else str(z) for z in numbers if z not in manifest["elements"]]:
+        known = " ".join(SYMBOLS[z] for z in manifest["elements"])
+        raise ValueError(f"{package.path} lacks {', '.join(missing)}; it has {known}")
+    if lmp.extract_setting("world_size") > 1:
+        torch.set_num_threads(lmp.extract_setting("nthreads"))  # or every rank would take every core
+
+    import lammps.mliap
+
+    if "mliap_unified_couple" not in (*sys.builtin_module_names, *sys.modules):
+        lammps.mliap.activate_mliappy(lmp)
+    __import__("mliap_unified_couple").load_from_python(_PairStyle(lmp, package, sorted(set(numbers))))
+    reach = manifest["layers"] * manifest["cutoff"]
+    lmp.commands_list(
+        [
+            "pair_style mliap unified EXISTS 1",  # 1: ghost atoms get neighbour lists too
+            "pair_coeff * * " + " ".join(SYMBOLS[z] for z in numbers),
+            f"neighbor {float(skin)} bin",
+            f"comm_modify mode single cutoff {reach + skin + 1e-9}",
+            *([f"uncompute {_GUARD}"] if lmp.has_id("compute", _GUARD) else []),
+            # Never evaluated. It makes LAMMPS refuse any run whose shell is thinner than this plus the skin.
+            f"compute {_GUARD} all rdf 1 cutoff {reach}",
+        ]
+    )
+
+
+def _check_setup(lmp: Any, skin: float) -> None:
+    if not (lmp.has_package("ML-IAP") and lmp.has_package("PYTHON")):
+        raise RuntimeError("this LAMMPS lacks the ML-IAP or the PYTHON package; conda-forge's build has both")
+    if (units := lmp.extract_global("units")) != "metal":
+        raise ValueError(f"a package works in eV and Å, which is `units metal`, but LAMMPS has `units {units}`")
+    if not lmp.extract_setting("box_exist"):
+        raise ValueError("attach needs the simulation box: call it after read_data or create_box")
+    if not 0 <= skin < np.inf:
+        raise ValueError(f"skin must be a distance of 0 or more, got {skin}")
+
+
+def _local_rank(lmp: Any) -> int:
+    return int(next(filter(None, map(os.environ.get, _LOCAL_RANKS)), lmp.extract_setting("world_rank")))
+
+
+class _PairStyle:
+    """What `pair_style mliap unified` calls."""
+
+    ndescriptors = nparams = 1
+
+    def __init__(self, lmp: Any, package: Package, numbers: Sequence[int]) -> None:
+        self.lmp, self.package, self.numbers = lmp, package, np.array(numbers, dtype=np.int64)
+        self.element_types = [SYMBOLS[z] for z in numbers]
+        self.rcutfac = package.manifest["cutoff"] / 2  # LAMMPS doubles it
+
+    def compute_descriptors(self, data: Any) -> None:
+        """All the work is in `compute_forces`."""
+
+    compute_gradients = compute_descriptors
+
+    def compute_forces(self, data: Any) -> None:
+        if data.vflag & _PER_ATOM_VIRIAL:
+            raise ValueError("per-atom stress is not available from equi_export's pair style")
+        try:
+            self._compute(data)
+        except Exception:
+            if self.lmp.extract_setting("world_size") == 1:
+                raise
+            # LAMMPS would wait for ever for the other ranks to fail too.
+            traceback.print_exc()
+            sys.stderr.flush()
+            os._exit(1)
+
+    def _compute(self, data: Any) -> None:
+        data.energy, owned = 0.0, data.nlocal
+        if not owned:
+            return
+        manifest, device = self.package.manifest, self.package.device
+        neighbours = Neighbours(data.iatoms, data.numneighs, data.jatoms if data.npairs else np.zeros(0, np.int32))
+        # Without atom IDs, which are then all 0, periodic images cannot be told from other atoms.
+        tags = self.lmp.numpy.extract_atom("id")[: data.ntotal]
+        atoms, pairs, edge_index = reachable_graph(
+            neighbours, tags if tags.all() else np.arange(data.ntotal), owned, manifest["layers"]
+        )
+        vectors = data.rij[pairs] if len(pairs) else np.zeros((0, 3))
+        inputs = (self.numbers[data.elems[atoms]], edge_index, vectors.astype(manifest["dtype"]), atoms < owned)
+        outputs = self.package(*(torch.from_numpy(x).to(device) for x in inputs))
+        energies, gradients = (outputs[name].cpu().double().numpy() for name in ("energies", "edge_gradients"))
+        data.energy = float(energies.sum())
+        data.eatoms = energies[data.iatoms[:owned]]
+        # Each force goes to the very image that the edge ends on, so that LAMMPS's sum of r · f is the virial.
+        centres, ends = atoms[edge_index[0]], neighbours.ends[pairs]
+        for axis, pull in enumerate(gradients.T):
+            data.f[:, axis] += np.bincount(centres, pull, data.ntotal) - np.bincount(ends, pull, data.ntotal)

@@ -1,0 +1,48 @@
+"""ASE's results for one or more structures, from one call of a package."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from ase import Atoms
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from equi_export.package.inputs import check_elements
+from equi_export.package.loader import Package
+from equi_export.structures.neighbours import NeighbourList
+
+
+class Graph(NamedTuple):
+    atoms: Atoms
+    numbers: torch.Tensor
+    edge_index: torch.Tensor
+    vectors: torch.Tensor
+
+
+def graph_of(atoms: Atoms, package: Package, neighbours: NeighbourList) -> Graph:
+    numbers = torch.tensor(atoms.numbers, dtype=torch.int64, device="cpu")
+    check_elements(package.manifest["elements"], numbers)
+    edge_index, vectors = neighbours.edges(atoms)
+    return Graph(atoms, numbers, edge_index, vectors.to(getattr(torch, package.manifest["dtype"])))
+
+
+def evaluate(package: Package, graphs: Sequence[Graph]) -> list[dict[str, Any]]:
+    """A batch is just one larger graph."""
+    starts = np.cumsum([0, *(len(graph.numbers) for graph in graphs)]).tolist()
+    _, numbers, edge_index, vectors = graphs[0]
+    if len(graphs) > 1:
+        numbers, vectors = torch.cat([g.numbers for g in graphs]), torch.cat([g.vectors for g in graphs])
+        edge_index = torch.cat([graph.edge_index + start for graph, start in zip(graphs, starts)], dim=1)
+    inputs = (numbers, edge_index, vectors, torch.ones_like(numbers, dtype=torch.bool))
+    outputs = package(*(x.to(package.device) for x in inputs))
+    energies, forces, virials = (outputs[name].cpu().double().numpy() for name in ("energies", "forces", "virials"))
+    results = []
+    for graph, own in zip(graphs, map(slice, starts, starts[1:])):
+        energy = float(energies[own].sum())
+        results.append({"energy": energy, "free_energy": energy, "energies": energies[own], "forces": forces[own]})
+        if graph.atoms.cell.rank == 3:
+            results[-1]["stress"] = full_3x3_to_voigt_6_stress(-virials[own].sum(0) / graph.atoms.get_volume())
+    return results
