@@ -44,7 +44,7 @@ def _usage(kernel: Any) -> dict[str, int]:
 
 
 def _problems(training: bool) -> Iterator[tuple[str, str, Problem]]:
-    """The kernels of a package, exact and tabulated. Training adds those with gradients of the contraction's weights."""
+    """The kernels of a package, exact and tabulated. Training adds the contraction's weight gradients."""
 
     def with_backward(layer: str, polynomial: Polynomial, addressing: tuple[int, ...], wanted: Sequence[int]) -> Any:
         yield layer, "forward", Problem(polynomial, addressing, "float32")
@@ -52,7 +52,9 @@ def _problems(training: bool) -> Iterator[tuple[str, str, Problem]]:
         yield layer, "backward", Problem(polynomial.backward(wanted, [0]), backward, "float32")
 
     harmonics, hidden = cue.Irreps("O3", "0e+1o+2e+3o"), cue.Irreps("O3", "128x0e+128x1o")
-    yield from with_backward("harmonics", _polynomial(equi_export.SphericalHarmonics([0, 1, 2, 3])), (PER_ROW,) * 2, [0])
+    yield from with_backward(
+        "harmonics", _polynomial(equi_export.SphericalHarmonics([0, 1, 2, 3])), (PER_ROW,) * 2, [0]
+    )
     for layer, (features, out) in enumerate([(hidden[:1], hidden), (hidden, hidden[:1])], start=1):
         product = _polynomial(equi_export.ChannelWiseTensorProduct(features, harmonics, harmonics, layout=cue.ir_mul))
         yield from with_backward(f"convolution {layer}", product, (PER_ROW, 0, PER_ROW, 1), [0, 1, 2])

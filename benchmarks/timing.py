@@ -44,22 +44,32 @@ def interleaved_medians(
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
+def machine_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    return f"{model[1] if model else 'CPU'} ({vectors}), {threads} threads, torch {torch.__version__}"
+
+
 def resident_bytes(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def peak_bytes(step: Step, device: torch.device) -> int:
-    """How far one call raises the memory in use. On the CPU this is the resident size, so Linux only."""
+    """How far three calls raise the memory in use. On the CPU this is the resident size, so Linux only."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        step()
+        for _ in range(3):
+            step()
         return torch.cuda.max_memory_allocated() - before
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = resident_bytes("VmRSS")
-    step()
+    for _ in range(3):  # a package takes two to settle on the memory that it keeps
+        step()
     return resident_bytes("VmHWM") - before
 
 

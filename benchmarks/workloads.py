@@ -55,6 +55,13 @@ def perovskite(repeat: int | tuple[int, int, int], seed: int = 1) -> Atoms:
     return atoms
 
 
+def perovskite_of(atoms: int) -> Atoms:
+    """The block of whole cells, at most twice as long as it is wide, whose size is nearest."""
+    widths = range(1, round((atoms / 5) ** (1 / 3)) + 2)
+    blocks = [(a, b, c) for a in widths for b in (a, a + 1) for c in range(b, 2 * a + 1)]
+    return perovskite(min(blocks, key=lambda block: (abs(5 * np.prod(block) - atoms), block[2])))
+
+
 def mace_calculator(model: torch.nn.Module, **options: Any) -> Any:
     from mace.calculators import MACECalculator
 

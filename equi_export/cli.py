@@ -127,7 +127,10 @@ def _summary(field: str, value: Any) -> list[str]:
     if field == "elements":
         return [" ".join(SYMBOLS[number] for number in value)]
     if isinstance(value, dict):
-        return [f"{name} = {entry:.3g}" if isinstance(entry, float) else f"{name} = {entry}" for name, entry in value.items()]
+        return [
+            f"{name} = {entry:.3g}" if isinstance(entry, float) else f"{name} = {entry}"
+            for name, entry in value.items()
+        ]
     if field == "arguments" or value is None:
         return []
     return [" ".join(value) if isinstance(value, list) else str(value)]

@@ -28,7 +28,7 @@ def targets(graph):
 
 
 def fake_cuda_graphs():
-    """The ops of (a stock export, that export as AOTInductor receives it, energy and gradient by make_fx)."""
+    """The ops of (a stock export, that export as AOTInductor receives it, two calls on the same edges by make_fx)."""
     if not torch.cuda.is_available():
         allow_cuda_guards()
     model = ToyPotential().requires_grad_(False)
@@ -46,11 +46,9 @@ def fake_cuda_graphs():
     with torch._functorch.config.patch(decompose_custom_triton_ops=True):
         lowered = program.run_decompositions({}, decompose_custom_triton_ops=True)
 
-    def step(*inputs):
-        vectors = inputs[3].requires_grad_()
-        return torch.autograd.grad(model(*inputs[:3], vectors).sum() + model(*inputs[:3], 2 * vectors).sum(), vectors)
-
-    with torch.autograd.set_multithreading_enabled(False):
-        traced = make_fx(step, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+    # Autograd's engine insists on a real device, so there is no backward pass here.
+    traced = make_fx(lambda *x: model(*x) + model(*x[:3], 2 * x[3]), tracing_mode="fake", _allow_non_fake_inputs=True)(
+        *inputs
+    )
     merge_repeats(traced.graph)
     return targets(program.graph), targets(lowered.graph), targets(traced.graph)

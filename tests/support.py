@@ -1,3 +1,5 @@
+import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +12,13 @@ from ase.build import molecule
 from ase.neighborlist import neighbor_list
 from torch.utils import _pytree as pytree
 
+import equi_export
+from benchmarks.lammps_launch import launch
 from benchmarks.workloads import mace_model, perovskite
+from equi_export.aoti.frozen.energy import freeze
+from equi_export.aoti.frozen.graph import Target
+from equi_export.aoti.subject import prepare
+from equi_export.kernels.cpp.compiler import vector_bytes
 
 ROOT = Path(__file__).parents[1]
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5}
@@ -55,6 +63,26 @@ def run_python(code, *arguments, blocked=(), env=None):
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=env, check=False)
     assert done.returncode == 0, done.stderr[-4000:]
     return done
+
+
+def snippets(page, language="python"):
+    return "".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL))
+
+
+def run_lammps(ranks, package, jobs, folder):
+    """The outcomes of `lammps_driver.run` for these keyword arguments."""
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    done = launch(ranks, "python", ROOT / "tests/lammps_driver.py", package, "jobs.json", folder=folder)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+    return json.loads((folder / "jobs.json").read_text())
+
+
+def frozen_subject(model, tabulate=False, head=None, elements=None, backend="cpp", dtype=None):
+    """A potential as it is about to be compiled, and the facts of its tables."""
+    subject = prepare(model, None, None, None, DEVICE if backend == "triton" else "cpu", dtype, head, elements)
+    target = Target(backend, subject.device, vector_bytes() if backend == "cpp" else 0)
+    with equi_export.backend(backend), torch.no_grad():
+        return subject, freeze(subject.module, subject.signature.args, target, tabulate)
 
 
 def small_mace(family="mp0", hidden="8x0e+8x1o", **overrides):

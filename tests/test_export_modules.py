@@ -149,7 +149,7 @@ def test_sizes_that_coincide_in_the_example_stay_apart():
 
 
 def test_a_size_that_the_model_indexes_into_has_a_floor():
-    for function, floor in [(lambda x: x[1], 2), (lambda x: x[-1], 1), (lambda x: x[:2], 2), (lambda x: x[1:], 0)]:
+    for function, floor in [(lambda x: x[1], 2), (lambda x: x[-1], 1), (lambda x: x[:2], 2), (lambda x: x[1:], 1)]:
         model = Function(function)
         signature = Signature(model, [torch.randn(5)], {})
         assert list(trace(model, signature, signature.axes(None)).bounds.values()) == [(floor, None)]
@@ -175,29 +175,39 @@ def test_dynamic_shapes_chooses_the_sizes():
     ]
 
 
+SCRIPTED = torch.jit.CompilationUnit("def mean(x):\n    return x / x.size(0)\n").mean
+
+
+@pytest.mark.parametrize("dynamic_shapes", [None, [{0: Dim("rows")}]])
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x if x.sum() > 0 else -x, "branches on a tensor's value"),
-        (lambda x: x / len(x), "has to stay dynamic"),
+        (lambda x: x if x.sum() > 0 else -x, "branches on a tensor's value.*torch.where"),
+        (lambda x: x / len(x), r"has to stay dynamic.*use tensor\.shape\[0\]"),
         (lambda x: x if x.shape[0] % 2 else -x, "depends on a size"),
+        (lambda x: x if x.shape[0] - 1 >= 2 else -x, "depends on a size"),
+        (lambda x: SCRIPTED(x), "TorchScript code.*Call the Python function"),
     ],
 )
-def test_what_a_package_cannot_do_is_reported_with_its_line(function, message):
+def test_what_a_package_cannot_do_is_reported_with_its_line(function, message, dynamic_shapes):
     stages = []
     with pytest.raises(equi_export.ExportError, match=message) as raised:
-        equi_export.export(
-            Function(function), torch.randn(5), dynamic_shapes=[{0: Dim("rows")}], progress=stages.append
-        )
+        equi_export.export(Function(function), torch.randn(5, 3), dynamic_shapes=dynamic_shapes, progress=stages.append)
     assert f"{__file__}:{function.__code__.co_firstlineno}" in str(raised.value)
     assert stages[-1] == "tracing"
+
+
+def test_a_missing_compiler_says_what_to_install(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(equi_export.ExportError, match=r"apt install g\+\+"):
+        equi_export.export(Function(torch.sin), torch.randn(4))
 
 
 def test_a_corrupted_kernel_is_caught_and_nothing_is_written(tmp_path, monkeypatch):
     render = native.render
     monkeypatch.setattr(native, "render", lambda problem: render(problem).replace("T(1.732", "T(1.733"))
     (tmp_path / "model.pt2").write_bytes(b"the last good package")
-    with pytest.raises(equi_export.ExportError, match="`output` differs"):
+    with pytest.raises(equi_export.ExportError, match=r"`output` differs .* by 0\.00\d+"):
         equi_export.export(equi_export.SphericalHarmonics([0, 1]), path=tmp_path / "model.pt2")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"model.pt2": b"the last good package"}
 
@@ -211,6 +221,7 @@ def test_a_corrupted_kernel_is_caught_and_nothing_is_written(tmp_path, monkeypat
         ({"args": torch.ones(2), "head": "a"}, ValueError, "only to a known potential"),
         ({"path": "model.zip"}, ValueError, r"ends in \.pt2"),
         ({"path": "no/such/folder.pt2"}, FileNotFoundError, "does not exist"),
+        ({"args": torch.ones(2), "tabulate": True}, ValueError, "tabulate applies only to a known potential"),
         ({"dtype": torch.int64}, ValueError, "float32 or torch.float64"),
     ],
 )

@@ -78,7 +78,9 @@ def test_scalars_branches_and_loops_from_one_package(control_flow, shift, steps,
     with torch.no_grad():
         expected = model(*inputs)
     assert actual["positive"] is actual["any"] is (shift > 0)
-    assert [(type(actual[name]), actual[name]) for name in ("count", "fixed", HOSTILE)] == [(int, n) for n in (steps, 3, 7)]
+    assert [(type(actual[name]), actual[name]) for name in ("count", "fixed", HOSTILE)] == [
+        (int, n) for n in (steps, 3, 7)
+    ]
     assert_matches(*([outputs[name] for name in ("y", "branch", "total")] for outputs in (actual, expected)))
 
 
@@ -145,7 +147,11 @@ def test_fallback_ops_run_in_libtorch(tmp_path):
     model, ops = Fallbacks(), [torch.ops.aten.floor_divide, "selu", "aten::silu", "aten.tan.default"]
     with pytest.warns(UserWarning, match=r"aten\.tan\.default, which the model's graph does not call"):
         package = equi_export.export(model, division_inputs(12), fallback_ops=ops, cpu_arch="x86-64-v3")
-    assert package.manifest["fallback_ops"] == {"aten.floor_divide.default": 5, "aten.selu.default": 1, "aten.silu.default": 1}
+    assert package.manifest["fallback_ops"] == {
+        "aten.floor_divide.default": 5,
+        "aten.selu.default": 1,
+        "aten.silu.default": 1,
+    }
     assert package.manifest["cpu_arch"] == "x86-64-v3"
     assert not any(name.startswith("avx512") for name in package.manifest["cpu_features"])
     assert_divides_as_python_does(package, model)

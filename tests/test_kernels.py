@@ -23,6 +23,7 @@ def rotated(x, features, layout):
     return x @ torch.tensor(matrix).T
 
 
+@pytest.mark.sanitized
 @given(products())
 def test_backends_agree_and_are_equivariant(product):
     layer, (x1, x2, *rest) = product
@@ -36,6 +37,7 @@ def test_backends_agree_and_are_equivariant(product):
     assert_matches(layer(x1, x2, *rest), rotated(results["cpp"][0][0], layer.irreps_out, layer.transpose_out.target))
 
 
+@pytest.mark.sanitized
 @given(
     st.sampled_from([1, 5, 20]),
     st.sampled_from(["0e+1o", "0e+1o+2e"]),
@@ -104,6 +106,22 @@ def test_a_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setenv("EQUI_EXPORT_CACHE", str(tmp_path))
     with pytest.warns(UserWarning, match="other users can write"):
         assert compile_library("int answer() { return 42; }").parent != tmp_path
+
+
+def test_a_home_that_cannot_be_written_to_is_survived(tmp_path, monkeypatch):
+    (tmp_path / "home").write_text("a file, since root could write to any folder")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in ("EQUI_EXPORT_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.warns(UserWarning, match="cannot keep kernels.*Set EQUI_EXPORT_CACHE"):
+        assert compile_library("int answer() { return 42; }").exists()
+
+
+def test_a_kernel_past_the_limit_is_refused_before_it_is_generated():
+    # Outer products unroll one of their two channel axes.
+    features = [irreps(f"3000x{degree}") for degree in ("2e", "3o")]
+    with pytest.raises(ValueError, match="the limit is 200,000"):
+        equi_export.ChannelWiseTensorProduct(*features, layout=cue.ir_mul, internal_weights=False)
 
 
 def test_processes_fill_one_cache_at_once(tmp_path):

@@ -1,7 +1,8 @@
 """The drop-ins under stock torch.export and AOTInductor, with no option set."""
 
+import runpy
+
 import cuequivariance as cue
-import cuequivariance_torch as cuet
 import pytest
 import torch
 from torch.export import Dim
@@ -10,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 import equi_export
 from tests.layer_cases import LAYERS, contraction
-from tests.support import assert_matches, irreps, run_python
+from tests.support import ROOT, assert_matches, irreps, run_python
 
 
 def linear(library, **options):
@@ -22,10 +23,13 @@ def stock_package(module, arguments, dynamic_shapes, path):
     return torch._inductor.aoti_compile_and_package(program, package_path=str(path))
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.14", reason="torch 2.14 mended its handling of rank-0 buffers")
-def test_cuets_linear_fails(tmp_path):
-    with pytest.raises(Exception, match="'Constant' object has no attribute 'data'"):
-        stock_package(linear(cuet, math_dtype=torch.float32), (torch.randn(5, 32),), None, tmp_path / "cuet.pt2")
+def test_the_example_shows_cuets_linear_failing(capsys):
+    runpy.run_path(str(ROOT / "examples/founding_bug.py"))
+    theirs, ours = capsys.readouterr().out.splitlines()[-2:]
+    if torch.__version__ < "2.14":  # which mended its handling of rank-0 buffers
+        assert "fails" in theirs
+        assert "'Constant' object has no attribute 'data'" in theirs
+    assert ours == "equi_export compiles, and its package matches"
 
 
 @pytest.mark.parametrize("math_dtype", [torch.float32, None])

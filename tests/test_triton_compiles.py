@@ -40,12 +40,12 @@ assert struct.pack(">d", polynomial.terms[0][1]).hex().upper() in ptx
 def test_a_model_traced_on_fake_cuda_tensors_holds_the_triton_op():
     code = """
 from tests.fake_cuda import fake_cuda_graphs
-stock, lowered, with_gradient = fake_cuda_graphs()
+stock, lowered, twice = fake_cuda_graphs()
 op = "equi_export.triton_polynomial.default"
 assert stock.count(op) == sum("triton_kernel_wrapper" in target for target in lowered) == 3, (stock, lowered)
-assert with_gradient.count(op) == 12, with_gradient
-assert sum("aten.sort" in target for target in with_gradient) == 1, with_gradient
-for target in stock + lowered + with_gradient:
+assert twice.count(op) == 6, twice
+assert sum("aten.sort" in target for target in twice) == 1, twice
+for target in stock + lowered + twice:
     assert not any(word in target for word in ("cpp", "aten.item", "_local_scalar", "nonzero")), target
 """
     run_python(code, env=COMPILED)

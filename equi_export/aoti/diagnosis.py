@@ -60,10 +60,16 @@ class LocatingShapeEnv(ShapeEnv):
         if len(self.guards) > len(self.lines):
             stack = traceback.extract_stack()
             askers = [caller for caller, frame in itertools.pairwise(stack) if frame.name == "__bool__"]
-            if askers and not askers[-1].filename.startswith(_LIBRARIES):
+            if not all(asker.filename.startswith(_LIBRARIES) for asker in askers):
                 self.asked_by_user.update(range(len(self.lines), len(self.guards)))
             self.lines += [_user_line(stack)] * (len(self.guards) - len(self.lines))
         return result
+
+    def is_routine(self, guard: int) -> bool:
+        """torch asks of a derived size, such as that of x[1:], what it assumes of the others: that it is not 0 or 1."""
+        condition = self.guards[guard].expr
+        is_of_a_size = (type(condition), condition.args[-1:]) in _NOT_0_OR_1 and "Mod" not in str(condition)
+        return is_of_a_size and guard not in self.asked_by_user
 
     @contextlib.contextmanager
     def noting_scripts(self) -> Iterator[None]:
@@ -77,7 +83,8 @@ class LocatingShapeEnv(ShapeEnv):
         try:
             for kind in calls:
                 kind.__call__ = noted  # type: ignore[method-assign,assignment]
-            yield
+            with torch.jit.optimized_execution(False):  # its profiling runs would freeze every size
+                yield
         finally:
             for kind, call in calls.items():
                 kind.__call__ = call  # type: ignore[method-assign]
@@ -112,18 +119,20 @@ def check_frozen_axes(
                 "meant to be fixed, leave it out of `dynamic_shapes`."
             )
             raise ExportError(
-                f"axis {dim} of {list(names)[i]} has to stay dynamic, but the model fixes it at {size}, at {line}. {cause}"
+                f"axis {dim} of {list(names)[i]} has to stay dynamic, but the model fixes it at {size}, "
+                f"at {line}. {cause}"
             )
 
 
-def check_guards(environment: LocatingShapeEnv, bounds: Bounds) -> None:
-    """Refuse a graph that is right only for some of the sizes that its package would accept."""
+def check_guards(environment: LocatingShapeEnv, bounds: Bounds, declared: Bounds) -> None:
+    """Refuse a graph that is right only for some of the sizes that its package would accept.
+
+    The model's own branch on a size must not narrow the `declared` sizes in silence either.
+    """
     for i, (guard, line) in enumerate(zip(environment.guards, environment.lines)):
         condition = environment.replace(guard.expr)
-        # torch asks of a derived size, such as that of x[1:], what it assumes of the others: that it is not 0 or 1.
-        routine = (type(condition), condition.args[-1:]) in _NOT_0_OR_1 and i not in environment.asked_by_user
-        if condition.free_symbols <= bounds.keys() and not routine:
-            for sizes in _sample_sizes(condition, bounds):
+        if condition.free_symbols <= bounds.keys() and not environment.is_routine(i):
+            for sizes in _sample_sizes(condition, declared if i in environment.asked_by_user else bounds):
                 if not condition.subs(sizes):
                     raise ExportError(
                         f"the model's code path depends on a size at {line}: it was traced with {condition}, which "
@@ -131,9 +140,7 @@ def check_guards(environment: LocatingShapeEnv, bounds: Bounds) -> None:
                     )
 
 
-def _sample_sizes(
-    condition: sympy.Basic, bounds: Bounds
-) -> Iterator[dict[sympy.Symbol, int]]:
+def _sample_sizes(condition: sympy.Basic, bounds: Bounds) -> Iterator[dict[sympy.Symbol, int]]:
     generator = random.Random(0)
     near = [abs(int(number)) + step for number in condition.atoms(sympy.Integer) for step in (-1, 0, 1)]
     for size, alike in itertools.product([*range(2, 12), *near, 1009], (True, False)):

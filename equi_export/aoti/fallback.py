@@ -36,7 +36,9 @@ def _resolved(given: Any) -> Op:
     op = given
     if isinstance(given, str):
         name = given.strip().replace("::", ".").removeprefix("torch.ops.").removeprefix("aten.")
-        op = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), torch.ops.aten)
+        op = torch.ops.aten
+        for part in name.split("."):
+            op = getattr(op, part, None)
     if not isinstance(op, Op) or not str(op).startswith("aten."):
         raise ValueError(f"fallback_ops holds {given!r}, which is not an ATen op such as torch.ops.aten.floor_divide")
     return op

@@ -161,7 +161,7 @@ class NativeCode:
             *((render(problem), []) for problem in self.problems.values()),
         ]
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            objects = list(pool.map(lambda job: compile_object(*job, self.arch), jobs))
+            objects = list(pool.map(lambda job: compile_object(job[0], job[1], self.arch), jobs))
         # Inductor's own cache knows the library by its name alone.
         name = "equi_export_" + hashlib.sha256(b"".join(path.read_bytes() for path in objects)).hexdigest()[:16]
         link_archive(objects, folder / f"lib{name}.a")

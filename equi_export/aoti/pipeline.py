@@ -101,7 +101,9 @@ def export(
                 target = Target(backend, subject.device, vector_bytes(cpu_arch) if backend == "cpp" else 0)
                 facts["tables"] = freeze(subject.module, subject.signature.args, target, tabulate)
             elif tabulate:
-                raise ValueError("tabulate applies only to a known potential with fused kernels, without example arguments")
+                raise ValueError(
+                    "tabulate applies only to a known potential with fused kernels, without example arguments"
+                )
             traced = trace(subject.module, subject.signature, subject.axes)
         simplify(traced.graph)
         facts |= {"fallback_ops": hide_ops(traced.graph, fallbacks), **requirements(subject.device, cpu_arch)}

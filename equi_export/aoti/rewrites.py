@@ -83,11 +83,14 @@ def _inline_fixed_sizes(module: fx.GraphModule) -> None:
             parameters = body.graph.find_nodes(op="placeholder")
             for parameter, operand in zip(parameters[len(parameters) - len(operands) :], operands):
                 if isinstance(operand, int):
-                    for user in list(parameter.users):
-                        swap = {parameter: operand}
-                        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda x, s=swap: s.get(x, x))
-                    body.graph.erase_node(parameter)
+                    _replace_with_number(parameter, operand)
         node.update_arg(3, tuple(operand for operand in operands if not isinstance(operand, int)))
+
+
+def _replace_with_number(node: fx.Node, number: int) -> None:
+    for user in list(node.users):
+        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda x: number if x is node else x)
+    node.graph.erase_node(node)
 
 
 def merge_repeats(graph: fx.Graph) -> None:

@@ -48,7 +48,9 @@ class Traced(NamedTuple):
         return [int(e) if e.is_number else str(e.xreplace(names)) for e in expressions]
 
 
-def trace(model: torch.nn.Module, signature: Signature, axes: list[dict[int, Axis]], differentiable: bool = False) -> Traced:
+def trace(
+    model: torch.nn.Module, signature: Signature, axes: list[dict[int, Axis]], differentiable: bool = False
+) -> Traced:
     """A `differentiable` graph does not detach its inputs and outputs."""
     tensors = list(signature.tensors.values())
     small = [(i, dim) for i, x in enumerate(tensors) for dim in axes[i] if x.shape[dim] < 2]
@@ -71,7 +73,11 @@ def _accepts_example(traced: Traced, tensors: Sequence[Tensor]) -> bool:
 
 
 def _trace(
-    model: torch.nn.Module, signature: Signature, axes: list[dict[int, Axis]], enlarged: Sequence[tuple[int, int]], differentiable: bool
+    model: torch.nn.Module,
+    signature: Signature,
+    axes: list[dict[int, Axis]],
+    enlarged: Sequence[tuple[int, int]],
+    differentiable: bool,
 ) -> Traced:
     environment = LocatingShapeEnv()
     mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True, static_shapes=True)
@@ -87,6 +93,7 @@ def _trace(
         with mode:
             fakes.append(torch.empty(sizes, dtype=x.dtype, device=x.device))
     symbols = [[size.node.expr if isinstance(size, torch.SymInt) else size for size in fake.shape] for fake in fakes]
+    declared = {own[dim]: (axis.lower, axis.upper) for own, given in zip(symbols, axes) for dim, axis in given.items()}
     results = []
 
     def run(*tensors: Tensor) -> list[Tensor]:
@@ -111,8 +118,8 @@ def _trace(
     check_frozen_axes(signature.tensors, axes, symbols, environment, runs_if_larger)
     free = list(dict.fromkeys(size for size in itertools.chain(*shapes) if size.is_Symbol))
     needed = _smallest_sizes(graph, environment)
-    bounds = {symbol: _bounds(environment, symbol, needed[symbol]) for symbol in free}
-    check_guards(environment, bounds)
+    bounds = {symbol: _bounds(environment, symbol, max(needed[symbol], declared[symbol][0])) for symbol in free}
+    check_guards(environment, bounds, declared)
     given = {environment.replace(size.node.expr): name for name, size in named.items() if not name.startswith("input")}
     labels = {symbol: given.get(symbol, f"n{i}") for i, symbol in enumerate(free)}
 
@@ -172,7 +179,9 @@ def _smallest_sizes(module: torch.fx.GraphModule, environment: ShapeEnv) -> Coun
     return needed
 
 
-def _bounds(environment: ShapeEnv, symbol: sympy.Symbol, needed: int) -> tuple[int, int | None]:
+def _bounds(environment: LocatingShapeEnv, symbol: sympy.Symbol, needed: int) -> tuple[int, int | None]:
     limits = environment.var_to_range[symbol]
     bounded = isinstance(limits.upper, sympy.Integer) and limits.upper < 2**40
-    return int(limits.lower) if limits.lower > 2 else needed, int(limits.upper) if bounded else None
+    routine = all(environment.is_routine(i) for i, guard in enumerate(environment.guards) if guard.expr.has(symbol))
+    lower = int(limits.lower) - 2 if routine or limits.lower == 2 else int(limits.lower)
+    return max(lower, needed), int(limits.upper) if bounded else None

@@ -35,10 +35,10 @@ def verify_package(package: Package, subject: Subject, traced: Traced) -> dict[s
         shapes = [list(x.shape) for x in tensors]
         try:
             expected = named_outputs(subject.reference(*args, **kwargs))
-        except Exception as error:
+        except Exception as failure:
             if trial == 0:
-                raise ExportError(f"the source model fails, so the package cannot be verified: {error}") from error
-            refusal = error  # a made-up input need not be valid: cutting rows can orphan an index
+                raise ExportError(f"the source model fails, so the package cannot be verified: {failure}") from failure
+            refusal = failure  # a made-up input need not be valid: cutting rows can orphan an index
             continue
         actual = named_outputs(package(*args, **kwargs))
         if actual.keys() != expected.keys():

@@ -66,6 +66,7 @@ class Linear(_StandIn):
 
     weight_numel: int
     bias_numel: int
+    irreps_in: Any
 
     def __init__(self, source: Any) -> None:
         super().__init__()
@@ -106,6 +107,8 @@ class TensorProduct(_StandIn):
     """`e3nn.o3.TensorProduct` and its subclasses"""
 
     weight_numel: int
+    irreps_in1: Any
+    irreps_in2: Any
     pairs1: Tensor
     pairs2: Tensor
 

@@ -67,8 +67,8 @@ def example_arguments(layer: Any, rows: int, dtype: torch.dtype, device: torch.d
             return {"input": floats(rows, layer.irreps.dim)}
         case SegmentedPolynomial():
             return {"inputs": [floats(rows, size) for size in layer.m.input_sizes]}
-        case TransposeIrrepsLayout(f=TransposeSegments()):
-            return {"x": floats(rows, sum(layer.f.sizes))}
+        case TransposeIrrepsLayout(f=TransposeSegments() as segments):
+            return {"x": floats(rows, sum(segments.sizes))}
         case TransposeSegments() | e3nn_layers.Extract():
             return {"x": floats(rows, sum(layer.sizes))}
         case e3nn_layers.Linear():

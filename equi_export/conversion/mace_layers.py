@@ -33,7 +33,8 @@ class SymmetricContraction(torch.nn.Module):
         self.contractions = torch.nn.ModuleList()
         self.num_elements, _, channels = source.contractions[0].weights_max.shape
         components = source.contractions[0].U_matrix_1.shape[-2]
-        merges, terms, segments = [], [], []
+        merges, segments = [], []
+        terms: list[Any] = []
         weight_sizes: list[int] = []
         output_offset = 0
         for contraction, (_, ir) in zip(source.contractions, source.irreps_out):
@@ -76,7 +77,8 @@ def _per_monomial(basis: np.ndarray) -> tuple[list[tuple[int, ...]], np.ndarray]
     """The (output component, *input components) that occur in a basis [out, in, ..., in, k], and their rows."""
     rows = {}
     for powers in itertools.combinations_with_replacement(range(basis.shape[1]), basis.ndim - 2):
-        total = sum(basis[(slice(None), *order)] for order in sorted(set(itertools.permutations(powers))))
+        orders = np.array(sorted(set(itertools.permutations(powers))))
+        total = np.moveaxis(basis, 0, -2)[tuple(orders.T)].sum(0)
         for component in np.flatnonzero(np.abs(total).max(axis=1, initial=0) > _NOISE):
             rows[(int(component), *powers)] = total[component]
     monomials = sorted(rows)

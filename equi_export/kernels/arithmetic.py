@@ -45,7 +45,7 @@ class Dialect(Protocol):
 class Hoisting(Protocol):
     """A dialect's place for sums that can be computed outside its innermost loop."""
 
-    steady: Collection[int]  # the inputs that are the same for all rows of that loop
+    steady: set[int]  # the inputs that are the same for all rows of that loop
 
     def hoist(self, expression: str, varies: Varies) -> str:
         """Compute it there, and return an expression for the result."""

@@ -16,7 +16,9 @@ _LIBRARY = torch.library.Library("equi_export_looped", "DEF")
 _RUNNING: dict[int, Callable[..., Sequence[Tensor]]] = {}
 
 
-def each_in_turn(function: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor], results: int) -> Sequence[Tensor]:
+def each_in_turn(
+    function: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor], results: int
+) -> Sequence[Tensor]:
     _RUNNING[id(function)] = function
     try:
         outputs = _op(len(tensors), results)(id(function), *tensors)

@@ -52,7 +52,9 @@ def evaluate(route: Route, name: str, call: Call) -> Sequence[Tensor]:
         return _call_op(route, name, call)
     layout = _Layout.of(route, name, call)
     if any(map(torch._C._functorch.is_legacy_batchedtensor, call.inputs)):
-        return each_in_turn(lambda *tensors: _Evaluation.apply(layout, *tensors), [*call.inputs, *call.indices], len(call.output_rows))
+        return each_in_turn(
+            lambda *tensors: _Evaluation.apply(layout, *tensors), [*call.inputs, *call.indices], len(call.output_rows)
+        )
     return _Evaluation.apply(layout, *call.inputs, *call.indices)
 
 

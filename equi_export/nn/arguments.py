@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import Any, TypeAlias
 
 import cuequivariance as cue
 import torch
 from cuequivariance.group_theory.irreps_array.misc_ui import assert_same_group, default_irreps, default_layout
 from torch import Tensor
 
-Layout = cue.IrrepsLayout | str | None
+Layout: TypeAlias = cue.IrrepsLayout | str | None
 MathDtype = torch.dtype | str | None
 
 _METHODS = ("naive", "uniform_1d", "fused_tp", "indexed_linear")

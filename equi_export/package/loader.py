@@ -32,8 +32,8 @@ class Package:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outputs = self._runner.boxed_run(prepare_inputs(self.manifest, self.device, args, kwargs))
         numbers = iter(field.get("number") for field in self.manifest["outputs"])
-        outputs = [y.item() if y is not None and next(numbers) else y for y in outputs]
-        return pytree.tree_unflatten(outputs, self._output_structure)
+        leaves = [y.item() if y is not None and next(numbers) else y for y in outputs]
+        return pytree.tree_unflatten(leaves, self._output_structure)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Copy the package to `path`. A file already there stays whole if this fails."""

@@ -61,7 +61,8 @@ class Adapter(torch.nn.Module, abc.ABC):
         Every edge is inside the cutoff. By default this is `forward` on that copy. Going through
         the model's own entry point instead checks the adapter as well.
         """
-        unconverted = type(self)(source, self.head)  # type: ignore[call-arg]
+        subclass: Any = type(self)
+        unconverted = subclass(source, self.head)
         energies = unconverted(species, centres, neighbours, vectors, torch.ones_like(centres, dtype=torch.bool))
         return energies.double() + energies.new_tensor(self.reference_energies, dtype=torch.float64)[species]
 

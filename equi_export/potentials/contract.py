@@ -99,7 +99,8 @@ def source_outputs(
     with torch.enable_grad():
         vectors = edge_vectors.detach().requires_grad_()
         inside = vectors.norm(dim=1) < adapter.cutoff
-        energies = owned * adapter.source_energies(source, species, *edge_index[:, inside].unbind(), vectors[inside])
+        centres, neighbours = edge_index[:, inside]
+        energies = owned * adapter.source_energies(source, species, centres, neighbours, vectors[inside])
         [gradients] = torch.autograd.grad(energies.sum(), vectors, materialize_grads=True)
     centres, neighbours = edge_index
     products = edge_vectors[:, :, None] * gradients[:, None, :]

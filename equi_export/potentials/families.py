@@ -16,7 +16,7 @@ from equi_export.potentials.sevennet import SevenNetAdapter
 _BUILT_IN = (MaceAdapter, SevenNetAdapter, NequipAdapter)
 
 
-def _descendants(kind: type) -> Iterator[Any]:
+def _descendants(kind: Any) -> Iterator[Any]:
     for child in reversed(kind.__subclasses__()):
         yield from _descendants(child)
         yield child

@@ -21,7 +21,9 @@ from equi_export.structures.neighbours import NeighbourList
 from equi_export.structures.reading import FrameError, read_frames
 
 
-def label_file(package: Package, source: Path, output: Path, kind: str | None, batch_atoms: int, progress: bool) -> None:
+def label_file(
+    package: Package, source: Path, output: Path, kind: str | None, batch_atoms: int, progress: bool
+) -> None:
     """`output` is replaced only at the end. After a failure, the frames that were done stay in a file beside it."""
     if batch_atoms < 1:
         raise ValueError(f"--batch-atoms must be 1 or more, got {batch_atoms}")
@@ -46,7 +48,9 @@ def label_file(package: Package, source: Path, output: Path, kind: str | None, b
             partial.unlink(missing_ok=True)
             raise
         kept = f"The results up to frame {done} are in {partial}"
-        raise (KeyboardInterrupt(kept) if isinstance(error, KeyboardInterrupt) else ValueError(f"{error}\n{kept}")) from error
+        raise (
+            KeyboardInterrupt(kept) if isinstance(error, KeyboardInterrupt) else ValueError(f"{error}\n{kept}")
+        ) from error
     os.replace(partial, output)
 
 

@@ -1,5 +1,6 @@
 """Trained SevenNet models, whose weights the sevenn package ships, against SevenNetCalculator."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,17 +10,43 @@ from sevenn.calculator import SevenNetCalculator
 from sevenn.util import load_checkpoint, pretrained_name_to_path
 
 import equi_export
+from benchmarks.lammps_launch import missing_lammps, write_data
+from benchmarks.workloads import perovskite
 from equi_export import cli
 from equi_export.aoti.subject import prepare
 from equi_export.ase import Calculator
 from equi_export.potentials.model_files import load_model
-from tests.support import assert_matches, graph, properties, properties_of_outputs, structures
+from tests.support import (
+    assert_matches,
+    frozen_subject,
+    graph,
+    properties,
+    properties_of_outputs,
+    run_lammps,
+    run_python,
+    structures,
+)
 
 
-@pytest.mark.parametrize("name", ["7net-0", "7net-l3i5"])
-def test_the_package_matches(name, tmp_path):
-    assert cli.main(["compile", name, "-o", str(tmp_path / "model.pt2")]) == 0
-    ours, reference = Calculator(tmp_path / "model.pt2"), SevenNetCalculator(name, device="cpu")
+@pytest.fixture(scope="session")
+def package_file(shared_file):
+    def by_example(path):
+        done = run_python("import examples.relax_sevennet", path)
+        theirs, ours = map(float, re.findall(r"lattice constant (\S+)", done.stdout))
+        assert ours == pytest.approx(theirs, abs=1e-3)
+        assert ours == pytest.approx(5.43, abs=0.06)  # as measured; the PBE functional gives a little more
+
+    def by_command(path):
+        assert cli.main(["compile", "7net-l3i5", "-o", str(path)]) == 0
+
+    return lambda name: shared_file(f"{name}.pt2", by_example if name == "7net-0" else by_command)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ("7net-0", "7net-l3i5")]
+)
+def test_the_package_matches(name, package_file):
+    ours, reference = Calculator(package_file(name)), SevenNetCalculator(name, device="cpu")
     manifest = ours.package.manifest
     assert [backend for layer, backend in manifest["backends"].items() if "convolution" in layer] == ["cpp"] * 5
     assert manifest["layers"] == 5
@@ -49,3 +76,23 @@ def test_a_converted_model_runs_in_sevennets_own_calculator():
     atoms = structures()["thin cell"]
     ours, theirs = (SevenNetCalculator(one, file_type="model_instance", device="cpu") for one in (converted, model))
     assert_matches(properties(ours, atoms), properties(theirs, atoms), 2e-5)
+
+
+def test_tables_put_a_knot_on_the_kink_of_its_envelope():
+    subject, facts = frozen_subject(load_model(Path("7net-0")), tabulate=True)
+    assert facts["intervals"] < 1000
+    atoms = structures()["triclinic"]
+    expected = properties(SevenNetCalculator("7net-0", device="cpu"), atoms)
+    assert_matches(properties_of_outputs(subject.module(*graph(atoms, 6.0, torch.float32)), atoms), expected, 2e-5)
+
+
+@pytest.mark.xdist_group("7net-0")
+@pytest.mark.skipif(bool(missing_lammps()), reason=str(missing_lammps()))
+def test_md_on_two_lammps_ranks_conserves_energy(package_file, tmp_path):
+    write_data(tmp_path / "data", perovskite((4, 2, 2)))
+    job = {"data": "data", "after": ["velocity all create 600 1", "fix 1 all nve", "timestep 0.0005"], "steps": 60}
+    [found] = run_lammps(2, package_file("7net-0"), [job], tmp_path)
+    assert min(found["owned"]) > 20
+    potential, total = np.ptp(found["history"], axis=0)
+    assert potential > 1
+    assert total < 2e-3 * potential

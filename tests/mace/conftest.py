@@ -1,11 +1,15 @@
 import importlib.util
+import re
+import shutil
 
 import pytest
 import torch
 
 import equi_export
+from benchmarks.workloads import perovskite
 from equi_export import cli
 from tests.mace.models import VARIANTS
+from tests.support import run_python, snippets
 
 collect_ignore_glob = [] if importlib.util.find_spec("mace") else ["test_*.py"]
 
@@ -23,15 +27,28 @@ def mace(model_file):
 
 @pytest.fixture(scope="session")
 def package_file(shared_file, mace, model_file):
-    def write(name, path):
-        if name == "multi-head":
-            options = ["--head", "second", "--dtype", "float32", "--elements", "H,c,8,Ti,Sr"]
-            options += ["--tabulate", "--fallback-ops", "exp"]
-            assert cli.main(["compile", str(model_file(name)), "-o", str(path), *options]) == 0
-        else:
-            equi_export.export(mace(name), path=path)
+    """Exports are slow, so the shared ones are also the runs of the README, an example and the command."""
 
-    return lambda name: shared_file(f"{name}.pt2", lambda path: write(name, path))
+    def by_readme(path):
+        folder = path.with_name("readme")
+        folder.mkdir(exist_ok=True)
+        shutil.copy(model_file("mp0"), folder / "mace.model")
+        perovskite(2).write(folder / "structures.xyz")
+        run_python(f"import os, sys; os.chdir(sys.argv[1])\n{snippets('README.md')}", folder)
+        shutil.copy(folder / "mace.pt2", path)
+
+    def by_example(path):
+        done = run_python("import examples.export_mace", model_file("cuet"), "-o", path)
+        theirs, ours = re.findall(r"energy .* eV/Å", done.stdout)
+        assert ours == theirs
+
+    def by_command(path):
+        options = ["--head", "second", "--dtype", "float32", "--elements", "H,c,8,Ti,Sr"]
+        options += ["--tabulate", "--fallback-ops", "exp"]
+        assert cli.main(["compile", str(model_file("multi-head")), "-o", str(path), *options]) == 0
+
+    writers = {"mp0": by_readme, "cuet": by_example, "multi-head": by_command}
+    return lambda name: shared_file(f"{name}.pt2", writers[name])
 
 
 @pytest.fixture(scope="session")

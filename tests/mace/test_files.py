@@ -2,15 +2,18 @@
 
 import json
 import os
+import shlex
 import zipfile
 
 import pytest
 import torch
 
 import equi_export
+from benchmarks.workloads import perovskite
 from equi_export import cli
+from equi_export.ase import Calculator
 from equi_export.package.archive import write_package
-from tests.support import run_python
+from tests.support import ROOT, assert_matches, run_python, snippets
 
 
 def test_loading_needs_only_torch_and_no_compiler(package):
@@ -81,3 +84,30 @@ def test_the_command_names_what_is_wrong_with_a_file(tmp_path, capsys):
         assert message in capsys.readouterr().err
     assert cli.main(["inspect", str(tmp_path / "checkpoint.pt")]) == 1
     assert "no equi_export manifest" in capsys.readouterr().err
+
+
+def test_the_readmes_commands(package, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    package.save("mace.pt2")
+    perovskite(1).write("structures.xyz")
+    exports = []
+    monkeypatch.setattr(equi_export, "export", lambda model, **options: exports.append(options))
+    torch.save(torch.nn.Identity(), "mace.model")
+    commands = [shlex.split(line, comments=True) for line in snippets("README.md", "sh").splitlines()]
+    assert [cli.main(words[1:]) for words in commands if words[0] == "equi-export"] == [0, 0, 0]
+    assert exports[0]["tabulate"]
+    assert "forces" in (tmp_path / "results.extxyz").read_text()
+
+
+def test_a_manifest_of_format_1_is_still_understood(package, tmp_path):
+    stored = json.loads((ROOT / "tests/stored/manifest-1.json").read_text())
+    machine = {field: package.manifest[field] for field in ("torch", "platform", "cpu_features")}
+    with zipfile.ZipFile(package.path) as source, zipfile.ZipFile(tmp_path / "bare.pt2", "w") as target:
+        for name in source.namelist():
+            content = source.read(name)
+            if name.endswith("wrapper_metadata.json"):
+                content = json.dumps({k: v for k, v in json.loads(content).items() if not k.startswith("equi_export")})
+            target.writestr(name, content)
+    write_package(tmp_path / "bare.pt2", stored | machine, tmp_path / "old.pt2")
+    assert_matches(*(Calculator(one).get_forces(perovskite(1)) for one in (tmp_path / "old.pt2", package)))
+    assert cli.main(["inspect", str(tmp_path / "old.pt2")]) == 0

@@ -114,6 +114,7 @@ def bad_calls():
         ("edge_index", (numbers[:0], edge_index, vectors, owned[:0])),
         ("edge_vectors must have shape", (numbers, edge_index, vectors[1:], owned)),
         ("edge_vectors must be float64", (numbers, edge_index, vectors.float(), owned)),
+        ("edge_index must be int64", (numbers, edge_index.double(), vectors, owned)),
         ("owned must have shape", (numbers, edge_index, vectors, owned[1:])),
         *(
             ("atomic_numbers holds", (torch.where(numbers == 22, z, numbers), edge_index, vectors, owned))
@@ -138,6 +139,18 @@ def test_bad_input_is_named_by_both_loaders(package, tmp_path):
     complaints = [line for line in log.splitlines() if line.startswith("Error: ")]
     for (message, _), complaint in zip(bad_calls(), complaints, strict=True):
         assert message in complaint
+
+
+def test_a_wrong_device_and_values_that_are_not_finite_are_named(package):
+    numbers, edge_index, vectors, owned = graph(water(), 6.0)
+    for bad, message in [
+        (vectors.to("meta"), "edge_vectors is on meta"),
+        (vectors.index_fill(0, torch.tensor(2), torch.nan), "edge_vectors holds values that are not finite"),
+        (vectors.index_fill(0, torch.tensor(2), torch.inf), "edge_vectors holds values that are not finite"),
+        (vectors.index_fill(0, torch.tensor(2), 0), "edge_vectors holds a vector of length 0"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            package(numbers, edge_index, bad, owned)
 
 
 def test_repeated_calls_give_identical_bits(package):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from equi_export.aoti.frozen import radial, species
-from equi_export.aoti.frozen.graph import Graph, Layer, Target
+from equi_export.aoti.frozen.graph import Graph, Layer, Target, call_of
 from equi_export.aoti.frozen.linear import fold_linear_maps
 from equi_export.aoti.frozen.sharing import SharedFunctions
 from equi_export.aoti.frozen.tables import Tables
@@ -89,7 +89,7 @@ def _report_untabulated(graph: Graph, uses: Sequence[radial.Use], potential: Pot
         )
     names = {layer: name.removeprefix("adapter.model.") for name, layer in potential.energy.named_modules()}
     for node in set(graph.nodes) - {use.layer for use in uses}:
-        if (layer := graph.layer(node)) is not None and layer.has_kernel and len(node.args[2]) > 1:  # type: ignore[arg-type]
+        if (layer := graph.layer(node)) is not None and layer.has_kernel and len(call_of(node).indices) > 1:
             warnings.warn(
                 f"equi_export.export left the weights of {names[layer]} untabulated: they depend on more than an "
                 "edge's length and elements",

@@ -112,6 +112,11 @@ class Graph:
         return fx.GraphModule(self.module, part)
 
 
+def call_of(layer: fx.Node) -> Any:
+    """A layer's `Call`, with nodes in the place of tensors and sizes."""
+    return Call._make(layer.args)
+
+
 def tensors_of(node: fx.Node) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(node.meta.get("val")) if isinstance(leaf, Tensor)]
 

@@ -15,11 +15,10 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from equi_export.aoti.frozen.graph import Graph, row_shape, tensors_of
+from equi_export.aoti.frozen.graph import Graph, call_of, row_shape, tensors_of
 from equi_export.aoti.frozen.linear_map import LinearMap, map_of_paths
 from equi_export.kernels.block_matrix import Block, BlockMatrix
 from equi_export.kernels.block_product import BlockProduct
-from equi_export.kernels.call import Call
 from equi_export.polynomial.form import PER_ROW, SHARED
 
 aten = torch.ops.aten
@@ -63,7 +62,8 @@ class _Folder:
 
     def read(self, node: Any, like: fx.Node) -> _Pending | None:
         """An operand with the rows and the type of `like`'s result."""
-        value, result = getattr(node, "meta", {}).get("val"), tensors_of(like)[0]
+        value: Any = getattr(node, "meta", {}).get("val")
+        result: Any = tensors_of(like)[0]
         if row_shape(value) is None or value.shape[0].node.expr != result.shape[0].node.expr:
             return None
         if value.dtype != result.dtype or not _width(node):
@@ -97,7 +97,8 @@ class _Folder:
         joined = LinearMap.side_by_side([one.map for one in found])
         pieces = torch.arange(2 * joined.width).view(2, -1).split([one.map.width for one in found], dim=1)
         known: dict[fx.Node, Any] = {
-            source: piece.reshape(2, *source.meta["val"].shape[1:]).contiguous() for source, piece in zip(sources, pieces)
+            source: piece.reshape(2, *source.meta["val"].shape[1:]).contiguous()
+            for source, piece in zip(sources, pieces)
         }
         rows = node.meta["val"][0].shape[0] if isinstance(node.meta["val"], list | tuple) else node.meta["val"].shape[0]
         for other in set(node.all_input_nodes) - known.keys():
@@ -138,11 +139,11 @@ class _Folder:
         factors = self._each_column(factor, node)
         if factors is not None and len(factors) == 1:
             return found._replace(map=found.map.scaled(1 / factors[0] if divides else factors[0]))
-        if found.map.dense and factor is not operand and self.read(factor, node) and _width(factor) == 1 < _width(node):
-            if factor.meta["val"].ndim == node.meta["val"].ndim:
-                applied = (aten.div.Tensor if divides else aten.mul.Tensor, self.compute(factor))
-                return found._replace(row_factors=(*found.row_factors, applied))
-        return None
+        one_a_row = self.read(factor, node) and factor.meta["val"].shape[1:] == (1,) * (node.meta["val"].ndim - 1)
+        if not (found.map.dense and one_a_row and _width(node) > 1):
+            return None
+        applied = (aten.div.Tensor if divides else aten.mul.Tensor, self.compute(factor))
+        return found._replace(row_factors=(*found.row_factors, applied))
 
     def _add(self, node: fx.Node, operand: Any, addend: Any) -> _Pending | None:
         found = self._whole(operand, node)
@@ -161,14 +162,14 @@ class _Folder:
         biases = [self._each_column(one, node) for one in addend]
         if matrix is None or any(bias is None for bias in biases):
             return None
-        block = Block(*map(torch.arange, matrix.shape), matrix.to("cpu", torch.float64)[None])
+        block = Block(torch.arange(len(matrix)), torch.arange(_width(node)), matrix.to("cpu", torch.float64)[None])
         return self._compose(node, operand, LinearMap(_width(node), ((None, block),), True, *biases))
 
     def _layer(self, node: fx.Node) -> list[_Pending] | None:
         layer = self.graph.layer(node)
         if layer is None or not layer.dense or layer.num_outputs != 1:
             return None
-        call: Any = Call(*node.args)  # type: ignore[arg-type]
+        call = call_of(node)
         tables = [self._table(x, k, call) for x, k in zip(call.inputs, call.addressing)]
         variable = [i for i, table in enumerate(tables) if table is None]
         if len(variable) != 1 or {call.addressing[variable[0]], call.addressing[-1]} != {PER_ROW}:

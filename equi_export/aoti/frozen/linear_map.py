@@ -119,7 +119,9 @@ def _coalesced(parts: Iterable[tuple[Any, Block]]) -> tuple[tuple[Any, Block], .
     return tuple((key[0], block) for key, block in sums.items())
 
 
-def map_of_paths(paths: Sequence[Path], coefficients: Tensor, tables: Sequence[Tensor | None], width: int) -> LinearMap | None:
+def map_of_paths(
+    paths: Sequence[Path], coefficients: Tensor, tables: Sequence[Tensor | None], width: int
+) -> LinearMap | None:
     """A dense layer as a map from its one input that has no table of [species or 1, size]; None if it is none."""
     total = LinearMap(width, (), True)
     for path in paths:
@@ -134,7 +136,9 @@ def map_of_paths(paths: Sequence[Path], coefficients: Tensor, tables: Sequence[T
             if variable:
                 total = total._replace(parts=(*total.parts, (None, block)))
             else:
-                shift = block.values.new_zeros(len(block.values), width).index_copy_(1, block.writes, block.values[:, 0])
+                shift = block.values.new_zeros(len(block.values), width).index_copy_(
+                    1, block.writes, block.values[:, 0]
+                )
                 total = total._replace(bias=_sum(total.bias, shift))
     return total._replace(parts=_coalesced(total.parts))
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from equi_export.aoti.frozen.graph import Graph, Probe, Target, agree, probing_inputs, row_shape, tensors_of
+from equi_export.aoti.frozen.graph import Graph, Probe, Target, agree, call_of, probing_inputs, row_shape, tensors_of
 from equi_export.kernels import ops
 from equi_export.kernels.call import Call
 from equi_export.kernels.registry import lookup, register
@@ -39,7 +39,7 @@ class Use(NamedTuple):
 def find_uses(graph: Graph, count: int, cutoff: float) -> list[Use]:
     radial = _radial_nodes(graph, count, cutoff)
     learned: set[fx.Node] = set()
-    uses = []
+    uses: list[Use] = []
     for node in filter(radial.__contains__, graph.nodes):
         if node.target in _PRODUCTS or node.op == "call_module" or learned.intersection(node.all_input_nodes):
             learned.add(node)
@@ -61,7 +61,7 @@ def _as_weights(graph: Graph, function: fx.Node, user: fx.Node) -> Use | None:
     layer = graph.layer(user)
     if layer is None or not layer.has_kernel:
         return None
-    call = Call(*user.args)  # type: ignore[arg-type]
+    call = call_of(user)
     [operand, *repeats] = [i for i, x in enumerate(call.inputs) if x is function]
     polynomial = lookup(layer.kernel_name)
     fits = not repeats and call.addressing[operand] == PER_ROW and is_linear_in(polynomial, operand)
@@ -80,7 +80,9 @@ def _radial_nodes(graph: Graph, count: int, cutoff: float) -> set[fx.Node]:
     alone = Probe.values(graph.module, ends, apart, apart + len(apart), _along_x(lengths), inside)
 
     edge_vectors = graph.inputs[3]
-    directed, radial, mixed = {edge_vectors}, set(), set()
+    directed = {edge_vectors}
+    radial: set[fx.Node] = set()
+    mixed: set[fx.Node] = set()
     for node in graph.nodes:
         sources = {source for source in node.all_input_nodes if tensors_of(source)}
         scatters = node.op == "call_function" and any(word in str(node.target) for word in _SCATTERS)
@@ -162,8 +164,7 @@ def connect(graph: Graph, uses: Sequence[Use], layouts: Sequence[Layout], source
     # Layers first, so that those which remain are a function's other users.
     for i in sorted(range(len(uses)), key=lambda i: uses[i].layer is None):
         use, (weights, extra) = uses[i], operands[2 * i : 2 * i + 2]
-        own = Call([PER_ROW] * 2, [use.function], [], edges, [edges])  # type: ignore[arg-type,list-item]
-        call: Any = own if use.layer is None else Call(*use.layer.args)  # type: ignore[arg-type]
+        call = call_of(use.layer) if use.layer else Call._make(([PER_ROW] * 2, [use.function], [], edges, [edges]))
         radial = RadialWeights(use.polynomial, use.operand, layouts[i])
         # The new index goes first, since a GPU kernel groups its rows by the last.
         inputs, addressing = [*call.inputs, extra], [k + (k >= 0) for k in call.addressing]

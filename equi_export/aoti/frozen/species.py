@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from equi_export.aoti.frozen.graph import Graph, Kernel, Probe, agree, probing_inputs, row_shape, tensors_of
-from equi_export.kernels.call import Call
+from equi_export.aoti.frozen.graph import Graph, Kernel, Probe, agree, call_of, probing_inputs, row_shape, tensors_of
 from equi_export.kernels.registry import lookup
 from equi_export.polynomial.form import Polynomial
 from equi_export.polynomial.weights import Layout, is_linear_in, laid_out
@@ -23,7 +22,8 @@ def fold_species(graph: Graph, count: int, cutoff: float) -> None:
     mixed = torch.cat([torch.arange(count).flip(0), torch.arange(count // 2 + 3) % count])
     tables, check = (Probe.values(graph.module, *probing_inputs(one, cutoff)) for one in (torch.arange(count), mixed))
 
-    folded, fixed = {species}, set()
+    folded = {species}
+    fixed: set[fx.Node] = set()
     for node in graph.nodes:
         if node.op != "placeholder" and fixed.issuperset(node.all_input_nodes):
             fixed.add(node)
@@ -55,18 +55,18 @@ def specialise_weights(graph: Graph) -> None:
         layer = graph.layer(node)
         if layer is None or not layer.has_kernel:
             continue
-        call = Call(*fx.map_arg(node.args, lambda argument: argument))  # type: ignore[misc]
+        call = call_of(node)
         inputs, indices, polynomial = list(call.inputs), list(call.indices), lookup(layer.kernel_name)
         for operand, k in enumerate(call.addressing[: len(inputs)]):
             weights = graph.constant(inputs[operand])
             if weights is None or k < 0 or indices[k] not in graph.lookups or not is_linear_in(polynomial, operand):
                 continue
-            used, renumbered = graph.lookups[indices[k]].unique(return_inverse=True)  # type: ignore[index]
+            used, renumbered = graph.lookups[indices[k]].unique(return_inverse=True)
             polynomial, merged = _merged(polynomial, operand, weights.cpu()[used].double())
             layout = Layout(polynomial, operand, graph.target.lanes(weights.dtype))
             polynomial = laid_out(polynomial, operand, layout)
-            inputs[operand] = graph.add(node, merged[:, layout.columns].to(weights.dtype))  # type: ignore[call-overload]
-            indices[k] = graph.add_lookup(node, renumbered)  # type: ignore[call-overload]
+            inputs[operand] = graph.add(node, merged[:, layout.columns].to(weights.dtype))
+            indices[k] = graph.add_lookup(node, renumbered)
         if inputs != list(call.inputs):
             call = call._replace(inputs=inputs, indices=indices)
             graph.replace(node, graph.add(node, Kernel(polynomial, graph.target), *call))

@@ -101,8 +101,8 @@ def _channel_loop(problem: Problem, plan: Schedule, channels: int) -> list[str]:
     )
     lines += [f"for (int64_t tile = 0; tile < {channels}; tile += Tile::WIDTH) {{", "const Tile lanes(tile);"]
     totals = [
-        f"y{slot.operand}[{slot.offset}] {'=' if slot.operand in plan.overwritten else '+='} sum_lanes<T>(sums[r][{i}]);"
-        for i, slot in enumerate(reduced)
+        f"y{s.operand}[{s.offset}] {'=' if s.operand in plan.overwritten else '+='} sum_lanes<T>(sums[r][{i}]);"
+        for i, s in enumerate(reduced)
     ]
     return [*lines, *body, "}", *_each_row(problem, totals), "}"]
 

@@ -1,0 +1,16 @@
+#!/bin/sh
+# Makes or updates one of the project's virtual environments, and prints its Python.
+# mace-torch pins e3nn 0.4.4, and SevenNet and NequIP need a later one, so they cannot share.
+set -eu
+cd "$(dirname "$0")/.."
+case "$1" in
+  mace) folder=.venv; set -- torch==2.13.0 'triton~=3.7.0; sys_platform == "linux"' -e '.[mace,test,lint]' ;;
+  families) folder=.venv-e3nn06; set -- torch==2.13.0 -e '.[sevennet,nequip,test]' ;;
+  newest) folder=.venv-torch-newest; set -- --upgrade torch -e '.[mace,test]' ;;
+  2.*) folder=.venv-torch-$1; set -- "torch==$1.*" -e '.[mace,test]' ;;
+  *) echo "usage: $0 mace|families|newest|TORCH_VERSION" >&2; exit 2 ;;
+esac
+[ -x "$folder/bin/python" ] || "${PYTHON:-python3}" -m venv "$folder"
+echo "setting up $folder" >&2
+"$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
+echo "$PWD/$folder/bin/python"

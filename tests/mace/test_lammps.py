@@ -1,0 +1,72 @@
+"""A two-layer MACE in LAMMPS against MACECalculator."""
+
+import re
+
+import numpy as np
+import pytest
+from ase import Atoms
+from ase.calculators.lammps import Prism
+
+from benchmarks.lammps_launch import launch, missing_lammps, write_data
+from benchmarks.workloads import mace_calculator, perovskite
+from tests.support import ROOT, assert_matches, run_lammps, structures
+
+pytestmark = pytest.mark.skipif(bool(missing_lammps()), reason=str(missing_lammps()))
+BAR = 1 / 1.6021765e6  # in eV/Å^3, as LAMMPS has it
+
+
+def systems():
+    triclinic = structures()["triclinic"]
+    triclinic.set_cell(Prism(triclinic.cell).cell, scale_atoms=True)
+    # The long one has ranks whose shells hold only a part of it, and the cluster leaves ranks without atoms.
+    cluster = perovskite((2, 1, 1))
+    cluster.translate([1, 1, 1])
+    cluster.cell = [80, 20, 20]
+    return {"long": perovskite((12, 1, 1)), "triclinic": triclinic, "cluster": cluster}
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_energy_forces_and_pressure_on_any_number_of_ranks(ranks, package, mace, tmp_path):
+    for name, atoms in systems().items():
+        write_data(tmp_path / name, atoms)
+    outcomes = run_lammps(ranks, package.path, [{"data": name} for name in systems()], tmp_path)
+    reference = mace_calculator(mace("mp0"))
+    for atoms, found in zip(systems().values(), outcomes, strict=True):
+        assert isinstance(found, dict), found
+        expected = [reference.get_property(name, atoms) for name in ("energy", "energies", "forces", "stress")]
+        ours = [found["energy"], np.array(found["energies"]), np.reshape(found["forces"], (-1, 3))]
+        assert_matches([*ours, -BAR * np.array(found["pressure"])], expected, 1e-8)
+    assert outcomes[-1]["owned"] == [10] + [0] * (ranks - 1)
+
+
+def test_a_bad_setup_is_named(package, tmp_path):
+    write_data(tmp_path / "data", perovskite(2))
+    jobs = {
+        "units metal.*units real": {"before": ["units real"]},
+        "lacks Fe": {"elements": "O Fe Sr"},
+        "'Qq' is not a chemical symbol": {"elements": "O Qq Sr"},
+        "2 entries, but the box has 3": {"elements": "O Ti"},
+        "exceeds ghost atom range": {"after": ["comm_modify cutoff 12.5"]},
+        "plus skin 14.* comm_modify cutoff": {"after": ["neighbor 2.0 bin"]},
+    }
+    outcomes = run_lammps(2, package.path, [{"data": "data", **job} for job in jobs.values()], tmp_path)
+    for message, outcome in zip(jobs, outcomes, strict=True):
+        assert re.search(message, outcome)
+
+
+def test_the_example_input_script(package, mace, tmp_path):
+    write_data(tmp_path / "structure.data", atoms := perovskite(2))
+    done = launch(2, "lmp", "-in", ROOT / "examples/in.lammps", "-var", "package", package.path, folder=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    first = re.search(r"Step +Temp +PotEng.*\n +0 +\S+ +(\S+)", done.stdout)[1]
+    assert float(first) == pytest.approx(mace_calculator(mace("mp0")).get_potential_energy(atoms), rel=1e-7)
+
+
+def test_a_failure_on_one_rank_stops_them_all(package_file, tmp_path):
+    close = Atoms("OTi", positions=[(1, 1, 1), (1.1, 1, 1)], cell=[80, 20, 20], pbc=True)
+    write_data(tmp_path / "structure.data", close)
+    done = launch(
+        2, "lmp", "-in", ROOT / "examples/in.lammps", "-var", "package", package_file("multi-head"), folder=tmp_path
+    )
+    assert done.returncode != 0
+    assert "tables end at" in done.stderr

@@ -1,0 +1,146 @@
+"""The rewrites of a frozen potential, run without a compile, against the model as it is."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import equi_export
+from equi_export.aoti.frozen import tables
+from equi_export.kernels.block_matrix import Block, BlockMatrix
+from equi_export.kernels.block_product import BlockProduct
+from equi_export.kernels.cpp.compiler import vector_bytes
+from equi_export.kernels.distinct import find_distinct
+from tests.support import assert_matches, frozen_subject
+from tests.toy_potential import ToyPotential, toy_graph
+
+
+@st.composite
+def block_matrices(draw):
+    def columns(size):
+        start, stride = draw(st.integers(0, size - 1)), draw(st.integers(1, 3))
+        chosen = torch.arange(start, size, stride)[: draw(st.integers(1, 40))]
+        return chosen[torch.randperm(len(chosen))] if draw(st.booleans()) else chosen
+
+    sizes, blocks = (draw(st.integers(1, 70)), draw(st.integers(1, 70))), []
+    for _ in range(draw(st.integers(1, 4))):
+        reads, writes = map(columns, sizes)
+        classes = draw(st.sampled_from([1, 3]))
+        blocks.append(Block(reads, writes, torch.randn(classes, len(reads), len(writes), dtype=torch.float64)))
+    return BlockMatrix(*sizes, tuple(blocks))
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("native", [True, False])
+@given(matrix=block_matrices(), rows=st.sampled_from([0, 1, 5, 7, 2000]))
+def test_a_block_product_equals_the_whole_matrix(native, dtype, matrix, rows):
+    whole = torch.zeros(3, matrix.input_size, matrix.output_size, dtype=torch.float64)
+    for block in matrix.blocks:
+        whole[:, block.reads[:, None], block.writes] += block.values
+    x, classes = torch.randn(rows, matrix.input_size, dtype=dtype, requires_grad=True), torch.randint(3, (rows,))
+    outputs = [
+        BlockProduct(matrix, dtype, vector_bytes() if native else 0)(x, classes),
+        (x.double()[:, None] @ whole[classes])[:, 0],
+    ]
+    cotangent = torch.randn_like(outputs[0])
+    assert_matches(*([y, *torch.autograd.grad(y, x, cotangent.to(y.dtype))] for y in outputs))
+
+
+@pytest.mark.sanitized
+@given(st.lists(st.tuples(st.sampled_from([0.5, 1.0, 1.5, 2.25]), st.integers(0, 2)), max_size=40), st.booleans())
+def test_edges_share_a_row_only_if_length_and_pair_are_equal(edges, wide):
+    lengths = torch.tensor([length for length, _ in edges], dtype=torch.float64 if wide else torch.float32)
+    pairs = torch.tensor([pair for _, pair in edges], dtype=torch.int64)
+    kept_lengths, kept_pairs, which = find_distinct(lengths, pairs)
+    assert list(zip(kept_lengths[which].tolist(), kept_pairs[which].tolist())) == edges
+    assert len(kept_lengths) == max(2, len(set(edges)))
+
+
+class Varied(ToyPotential):
+    """The toy, with another input to its radial network."""
+
+    def __init__(self, embed):
+        super().__init__()
+        self.embed = embed
+
+    def forward(self, species, centres, neighbours, vectors):
+        lengths = vectors.norm(dim=1, keepdim=True)
+        weights = self.radial(self.embed(lengths, species, centres, neighbours, vectors))
+        weights = weights * (1 - lengths / self.cutoff).clamp(min=0) ** 3
+        x, harmonics = self.embedding(species), self.harmonics(vectors)
+        messages = self.convolution(x, harmonics, weights, neighbours, None, centres, species.shape[0])
+        return self.contraction(self.mix(messages), species).sum(1)
+
+
+def coordination(lengths, species, centres, *_):
+    near = (1 - lengths / 4).clamp(min=0) ** 3
+    return lengths + (near.new_zeros(species.shape[0], 1).index_add(0, centres, near)[centres] - 9).relu()
+
+
+RADIAL = {
+    "length": (lambda lengths, *_: lengths, 1),
+    "unordered pair": (lambda lengths, species, i, j, _: lengths * (1 + species[i] + species[j])[:, None], 3),
+    "ordered pair": (lambda lengths, species, i, j, _: lengths * (1 + 2 * species[i] + species[j])[:, None], 4),
+}
+NOT_RADIAL = {
+    "direction": lambda lengths, species, i, j, vectors: lengths + vectors[:, :1],
+    "coordination, though only when crowded": coordination,
+    "composition": lambda lengths, species, *_: lengths + species.sum() / 50,
+}
+
+
+def assert_frozen_matches(subject, tolerance):
+    numbers, edge_index, vectors, owned = toy_graph(40)
+    for scale in (1.0, 0.4):
+        inputs = (numbers, edge_index, scale * vectors.double(), owned)
+        assert_matches(subject.module(*inputs), subject.reference(*inputs), tolerance)
+
+
+@pytest.mark.parametrize("name", RADIAL)
+def test_radial_functions_are_shared_and_tabulated_by_the_pairs_that_they_tell_apart(name):
+    embed, pairs = RADIAL[name]
+    model = Varied(embed).double()
+    exact, _ = frozen_subject(model)
+    assert any(type(module).__name__ == "SharedFunctions" for module in exact.module.modules())
+    assert_frozen_matches(exact, 1e-10)
+    tabulated, facts = frozen_subject(model, tabulate=True)
+    assert facts["pairs"] == pairs
+    assert 0 < facts["value_error"] < facts["slope_error"] <= facts["tolerance"]
+    assert_frozen_matches(tabulated, 1e-5)
+
+
+@pytest.mark.parametrize("name", NOT_RADIAL)
+def test_other_functions_of_an_edge_stay_as_they_are(name):
+    model = Varied(NOT_RADIAL[name]).double()
+    assert_frozen_matches(frozen_subject(model)[0], 1e-10)
+    with pytest.raises(equi_export.ExportError, match="no learned function of an edge's length"):
+        frozen_subject(model, tabulate=True)
+
+
+def test_a_function_with_a_jump_is_not_tabulated():
+    with pytest.raises(equi_export.ExportError, match=r"not smooth between 2\.2 and 2\.3 Å"):
+        frozen_subject(Varied(lambda lengths, *_: lengths + (lengths > 2.2345)).double(), tabulate=True)
+
+
+def test_too_many_pairs_suggest_elements(monkeypatch):
+    model = Varied(RADIAL["ordered pair"][0])
+    monkeypatch.setattr(tables, "MAX_BYTES", 2 * frozen_subject(model, tabulate=True, elements=["H"])[1]["bytes"])
+    with pytest.raises(equi_export.ExportError, match=r"4 pairs.*elements="):
+        frozen_subject(model, tabulate=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tabulate", [False, True])
+def test_the_rewrites_serve_the_triton_kernels(tabulate):
+    pytest.importorskip("triton")
+    subject, _ = frozen_subject(Varied(RADIAL["ordered pair"][0]), tabulate=tabulate, backend="triton")
+    inputs = [x.to(subject.device) for x in toy_graph(4)]
+    with equi_export.backend("triton"):
+        assert_matches(subject.module(*inputs), subject.reference(*inputs), 2e-5)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("tabulate", [False, True])
+def test_channels_that_fill_whole_vectors_are_laid_out_in_runs(tabulate):
+    assert_frozen_matches(frozen_subject(ToyPotential(32).double(), tabulate)[0], 1e-5 if tabulate else 1e-10)
