@@ -127,6 +127,10 @@ def fold_constants(module: fx.GraphModule) -> None:
                 constant = module.graph.get_attr(f"constant{i}")
             constant.meta["val"] = value
             node.replace_all_uses_with(constant)
+    drop_unused(module)
+
+
+def drop_unused(module: fx.GraphModule) -> None:
     module.graph.eliminate_dead_code()
     used = {node.target for node in module.graph.nodes if node.op == "get_attr"}
     for store in (module._parameters, module._buffers):

@@ -156,7 +156,7 @@ def _new_size(environment: ShapeEnv, name: str, hint: int, axis: Axis) -> Any:
     source = ConstantSource(f"size_{len(environment.var_to_range)}")
     symbol = environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
     if axis.lower > 2 or axis.upper is not None:
-        environment.constrain_symbol_range(symbol, max(axis.lower, 2), axis.upper or torch.iinfo(torch.int64).max)  # type: ignore[arg-type]
+        environment.constrain_symbol_range(symbol, max(axis.lower, 2), axis.upper or torch.iinfo(torch.int64).max)
     return environment.create_symintnode(symbol, hint=hint, source=source)
 
 

@@ -43,7 +43,7 @@ class MaceConvolution(torch.nn.Module):
             return self.product.convolve(node_feats, edge_attrs, tp_weights, senders, receivers)
         return self.product(node_feats, edge_attrs, tp_weights, senders, None, receivers, node_feats.shape[0])
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         # The unconverted model has the product itself in this place.
         for key in [key for key in state_dict if key.startswith(prefix) and not key.startswith(prefix + "product.")]:
             state_dict[prefix + "product." + key[len(prefix) :]] = state_dict.pop(key)

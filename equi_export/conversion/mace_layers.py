@@ -64,7 +64,7 @@ class SymmetricContraction(torch.nn.Module):
         elements = y.argmax(dim=1)
         one_hot = elements[:, None] == torch.arange(self.num_elements, device=y.device)
         checked = require(y == one_hot, "a converted MACE needs one-hot node_attrs")
-        weights = [w.flatten(1) for one in self.contractions for w in (one.weights_max, *one.weights)]  # type: ignore[misc,union-attr,operator]
+        weights = [w.flatten(1) for one in self.contractions for w in (one.weights_max, *one.weights)]  # type: ignore[misc,operator]
         inputs = [self.merge(weights)[0], x.transpose(1, 2).flatten(1)]
         return self.transpose_out(self.f(inputs, {0: torch.where(checked, elements, 0)})[0])
 

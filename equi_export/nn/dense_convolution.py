@@ -42,7 +42,7 @@ class FullyConnectedTensorProductConv(torch.nn.Module):
             between = list(mlp_activation) if several else [mlp_activation] if mlp_activation else []  # type: ignore[arg-type]
             self.mlp = torch.nn.Sequential()
             for widths in itertools.pairwise([*mlp_channels, self.tp.weight_numel]):
-                self.mlp.extend([*(between if len(self.mlp) else []), torch.nn.Linear(*widths)])  # type: ignore[list-item]
+                self.mlp.extend([*(between if len(self.mlp) else []), torch.nn.Linear(*widths)])
 
     def forward(
         self,

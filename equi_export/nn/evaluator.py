@@ -122,7 +122,7 @@ class Evaluator(torch.nn.Module):
         self.coefficients = coefficients.to(device, torch.float64, copy=coefficients is self._exact)
         self.table = torch.tensor(self._table, dtype=torch.int64, device=device)
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
         unexpected, errors = rest

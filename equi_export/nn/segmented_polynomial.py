@@ -64,6 +64,6 @@ class SegmentedPolynomial(torch.nn.Module):
             for y, i in zip(outputs, self.output_dtype_map)
         ]
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         absorb_coefficient_keys(state_dict, prefix, self.polynomial, errors=rest[-1])
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,15 @@ class Package:
         self.device = device if device.type == "cuda" else torch.device(device.type)
         # torch's Python wrapper around this loader probes the CPU with a compiler, which may be absent.
         index = device.index if device.type == "cuda" else -1
-        self._runner = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, index)  # type: ignore[call-arg]
+        self._runner = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, index)
+        # The runner waits for its turn while it holds the GIL, which the running call may need back.
+        self._turn = threading.Lock()
         self._output_structure = pytree.treespec_loads(self._runner.get_call_spec()[1])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = self._runner.boxed_run(prepare_inputs(self.manifest, self.device, args, kwargs))
+        inputs = prepare_inputs(self.manifest, self.device, args, kwargs)
+        with self._turn:
+            outputs = self._runner.boxed_run(inputs)
         numbers = iter(field.get("number") for field in self.manifest["outputs"])
         leaves = [y.item() if y is not None and next(numbers) else y for y in outputs]
         return pytree.tree_unflatten(leaves, self._output_structure)

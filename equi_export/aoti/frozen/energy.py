@@ -49,7 +49,7 @@ def freeze(potential: Potential, example: Sequence[Tensor], target: Target, tabu
         species.specialise_weights(graph)
         fold_linear_maps(graph)
     [output] = graph.module.graph.find_nodes(op="output")
-    output.args = tuple(output.args[0])  # type: ignore[arg-type]
+    output.args = tuple(output.args[0])
     potential.energy = graph.tidy()
     return facts
 

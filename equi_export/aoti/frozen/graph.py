@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from equi_export.aoti.rewrites import drop_unused
 from equi_export.kernels import ops
 from equi_export.kernels.call import Call
 from equi_export.kernels.registry import register
@@ -93,7 +94,7 @@ class Graph:
         old.replace_all_uses_with(new)
 
     def tidy(self) -> fx.GraphModule:
-        self.module.graph.eliminate_dead_code()
+        drop_unused(self.module)
         self.module.delete_all_unused_submodules()
         self.module.recompile()
         return self.module

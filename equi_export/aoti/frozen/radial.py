@@ -164,7 +164,7 @@ def connect(graph: Graph, uses: Sequence[Use], layouts: Sequence[Layout], source
     # Layers first, so that those which remain are a function's other users.
     for i in sorted(range(len(uses)), key=lambda i: uses[i].layer is None):
         use, (weights, extra) = uses[i], operands[2 * i : 2 * i + 2]
-        call = call_of(use.layer) if use.layer else Call._make(([PER_ROW] * 2, [use.function], [], edges, [edges]))
+        call: Any = call_of(use.layer) if use.layer else Call._make(([PER_ROW] * 2, [use.function], [], edges, [edges]))
         radial = RadialWeights(use.polynomial, use.operand, layouts[i])
         # The new index goes first, since a GPU kernel groups its rows by the last.
         inputs, addressing = [*call.inputs, extra], [k + (k >= 0) for k in call.addressing]

@@ -22,7 +22,7 @@ from equi_export.package.errors import ExportError
 from equi_export.polynomial.weights import Layout
 
 # Of a function's largest value, or slope, at this distance and beyond.
-TOLERANCE = 4e-6
+TOLERANCE = 2e-6
 MAX_BYTES = 2**30
 _ZONE, _SHORTEST = 0.1, 0.2
 _MAX_INTERVALS = 512  # in one zone
