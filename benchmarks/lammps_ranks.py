@@ -10,13 +10,12 @@ import sys
 
 import numpy as np
 import torch
-import vesin
 
 from benchmarks.__main__ import parse
 from benchmarks.lammps_launch import ROOT, launch, missing_lammps, write_data
 from benchmarks.models import package_file
 from benchmarks.workloads import mace_model, perovskite, perovskite_of
-from equi_export.structures.shell import Neighbours, reachable_graph
+from equi_export.structures.shell import Shell
 
 
 def shell_cost(cells: int, layers: int = 2, cutoff: float = 6.0) -> str:
@@ -26,13 +25,9 @@ def shell_cost(cells: int, layers: int = 2, cutoff: float = 6.0) -> str:
     corners = np.indices((cells + 2 * margin,) * 3).reshape(3, -1).T.repeat(5, axis=0)
     owned = ((corners >= margin) & (corners < margin + cells)).all(1)
     positions = atoms.positions[np.argsort(~owned, kind="stable")]
-    centres, ends = vesin.NeighborList(cutoff, full_list=True, sorted=True).compute(positions, np.eye(3), False, "ij")
-    counts, everyone = np.bincount(centres.astype(np.int64)), np.arange(len(atoms))
-    nodes, pairs, _ = reachable_graph(
-        Neighbours(everyone, counts, ends.astype(np.int64)), everyone, owned.sum(), layers
-    )
     size = owned.sum()
-    edges = len(pairs) / counts[:size].sum()
+    nodes, (centres, _), _, _ = Shell(cutoff, layers, 0).graph(positions, np.arange(len(atoms)), size)
+    edges = len(centres) / (centres < size).sum()
     return f"{size:7,} atoms a rank: {len(nodes) / size:5.1f} times the nodes, {edges:4.1f} times the edges"
 
 

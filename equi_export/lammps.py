@@ -15,12 +15,12 @@ import torch
 from equi_export.package.archive import read_manifest
 from equi_export.package.elements import SYMBOLS, atomic_number
 from equi_export.package.loader import Package, load_potential
-from equi_export.structures.shell import Neighbours, reachable_graph
+from equi_export.structures.shell import Shell
 
 __all__ = ["attach"]
 
 _LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
-_PER_ATOM_VIRIAL = 4 | 8  # of LAMMPS's vflag
+_TALLIED_VIRIALS = 1 | 4 | 8  # of LAMMPS's vflag: all but the sum of r · f
 _GUARD = "equi_export_ghost_shell"
 
 
@@ -54,12 +54,14 @@ def attach(lmp: Any, path: str | os.PathLike[str], elements: Sequence[int | str]
 
     if "mliap_unified_couple" not in (*sys.builtin_module_names, *sys.modules):
         lammps.mliap.activate_mliappy(lmp)
-    __import__("mliap_unified_couple").load_from_python(_PairStyle(lmp, package, sorted(set(numbers))))
+    __import__("mliap_unified_couple").load_from_python(_PairStyle(lmp, package, sorted(set(numbers)), skin))
     reach = manifest["layers"] * manifest["cutoff"]
     lmp.commands_list(
         [
-            "pair_style mliap unified EXISTS 1",  # 1: ghost atoms get neighbour lists too
-            "pair_coeff * * " + " ".join(SYMBOLS[z] for z in numbers),
+            # `zero` adds nothing, and gives LAMMPS the true cutoff for its bins and its computes.
+            f"pair_style hybrid/overlay mliap unified EXISTS 0 zero {manifest['cutoff']}",
+            "pair_coeff * * mliap " + " ".join(SYMBOLS[z] for z in numbers),
+            "pair_coeff * * zero",
             f"neighbor {float(skin)} bin",
             f"comm_modify mode single cutoff {reach + skin + 1e-9}",
             *([f"uncompute {_GUARD}"] if lmp.has_id("compute", _GUARD) else []),
@@ -88,11 +90,13 @@ class _PairStyle:
     """What `pair_style mliap unified` calls."""
 
     ndescriptors = nparams = 1
+    # ML-IAP reserves atoms × pairs integers for its neighbour list, so it is given next to no pairs.
+    rcutfac = 1e-3
 
-    def __init__(self, lmp: Any, package: Package, numbers: Sequence[int]) -> None:
+    def __init__(self, lmp: Any, package: Package, numbers: Sequence[int], skin: float) -> None:
         self.lmp, self.package, self.numbers = lmp, package, np.array(numbers, dtype=np.int64)
         self.element_types = [SYMBOLS[z] for z in numbers]
-        self.rcutfac = package.manifest["cutoff"] / 2  # LAMMPS doubles it
+        self.shell = Shell(package.manifest["cutoff"], package.manifest["layers"], skin)
 
     def compute_descriptors(self, data: Any) -> None:
         """All the work is in `compute_forces`."""
@@ -100,8 +104,10 @@ class _PairStyle:
     compute_gradients = compute_descriptors
 
     def compute_forces(self, data: Any) -> None:
-        if data.vflag & _PER_ATOM_VIRIAL:
-            raise ValueError("per-atom stress is not available from equi_export's pair style")
+        if data.vflag & _TALLIED_VIRIALS:
+            raise ValueError(
+                "equi_export's pair style has no per-atom stress, and no pressure under `pair_modify nofdotr`"
+            )
         try:
             self._compute(data)
         except Exception:
@@ -116,20 +122,18 @@ class _PairStyle:
         data.energy, owned = 0.0, data.nlocal
         if not owned:
             return
-        manifest, device = self.package.manifest, self.package.device
-        neighbours = Neighbours(data.iatoms, data.numneighs, data.jatoms if data.npairs else np.zeros(0, np.int32))
         # Without atom IDs, which are then all 0, periodic images cannot be told from other atoms.
-        tags = self.lmp.numpy.extract_atom("id")[: data.ntotal]
-        atoms, pairs, edge_index = reachable_graph(
-            neighbours, tags if tags.all() else np.arange(data.ntotal), owned, manifest["layers"]
+        positions, tags = (self.lmp.numpy.extract_atom(name)[: data.ntotal] for name in ("x", "id"))
+        atoms, edge_index, ends, vectors = self.shell.graph(
+            positions, tags if tags.all() else np.arange(len(tags)), owned
         )
-        vectors = data.rij[pairs] if len(pairs) else np.zeros((0, 3))
-        inputs = (self.numbers[data.elems[atoms]], edge_index, vectors.astype(manifest["dtype"]), atoms < owned)
+        dtype, device = self.package.manifest["dtype"], self.package.device
+        inputs = (self.numbers[data.elems[atoms]], edge_index, vectors.astype(dtype), atoms < owned)
         outputs = self.package(*(torch.from_numpy(x).to(device) for x in inputs))
         energies, gradients = (outputs[name].cpu().double().numpy() for name in ("energies", "edge_gradients"))
         data.energy = float(energies.sum())
         data.eatoms = energies[data.iatoms[:owned]]
         # Each force goes to the very image that the edge ends on, so that LAMMPS's sum of r · f is the virial.
-        centres, ends = atoms[edge_index[0]], neighbours.ends[pairs]
+        centres = atoms[edge_index[0]]
         for axis, pull in enumerate(gradients.T):
             data.f[:, axis] += np.bincount(centres, pull, data.ntotal) - np.bincount(ends, pull, data.ntotal)

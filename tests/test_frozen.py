@@ -11,8 +11,9 @@ from equi_export.kernels.block_matrix import Block, BlockMatrix
 from equi_export.kernels.block_product import BlockProduct
 from equi_export.kernels.cpp.compiler import vector_bytes
 from equi_export.kernels.distinct import find_distinct
+from equi_export.potentials.contract import source_outputs
 from tests.support import assert_matches, frozen_subject
-from tests.toy_potential import ToyPotential, toy_graph
+from tests.toy_potential import ToyAdapter, ToyPotential, toy_graph
 
 
 @st.composite
@@ -144,3 +145,12 @@ def test_the_rewrites_serve_the_triton_kernels(tabulate):
 @pytest.mark.parametrize("tabulate", [False, True])
 def test_channels_that_fill_whole_vectors_are_laid_out_in_runs(tabulate):
     assert_frozen_matches(frozen_subject(ToyPotential(32).double(), tabulate)[0], 1e-5 if tabulate else 1e-10)
+
+
+@pytest.mark.parametrize("tabulate", [False, True])
+def test_a_users_own_potential_exports_through_its_adapter(tabulate):
+    model, inputs = ToyPotential(), toy_graph(30)
+    package = equi_export.export(model, tabulate=tabulate)
+    assert bool(package.manifest["tables"]) == tabulate
+    with equi_export.backend("aten"):
+        assert_matches(package(*inputs), source_outputs(ToyAdapter(model, None), model, *inputs), 2e-5)

@@ -6,7 +6,7 @@ from ase.neighborlist import neighbor_list
 from hypothesis import given
 from hypothesis import strategies as st
 
-from equi_export.structures.shell import Neighbours, reachable_graph
+from equi_export.structures.shell import Shell
 
 
 def passed_messages(values, centres, neighbours, layers):
@@ -27,12 +27,14 @@ def test_owned_atoms_get_the_features_that_they_have_in_the_whole_cell(seed, lay
     outside = np.maximum(-images[:, 0], images[:, 0] - share * length)
     held = np.argsort(outside, kind="stable")[: (outside < layers * cutoff).sum()]
     owned = int((outside < 0).sum())
-    centres, ends = neighbor_list("ij", Atoms(positions=images[held]), cutoff)
-    neighbours = Neighbours(np.arange(len(held)), np.bincount(centres, minlength=len(held)), ends)
-
-    nodes, pairs, edge_index = reachable_graph(neighbours, tags[held], owned, layers)
-    found = passed_messages(values[tags[held][nodes]], *edge_index, layers)
-    np.testing.assert_allclose(found[:owned], expected[tags[held][:owned]], atol=1e-12)
-    assert len(set(tags[held][nodes])) == len(nodes)
-    if layers == 1:
-        assert (centres[pairs] < owned).all()
+    shell, positions, tags = Shell(cutoff, layers, 0.4), images[held], tags[held]
+    for shaken in (0.5, 0.1):  # lists from elsewhere are dropped, and lists from nearby are used again
+        shell.graph(positions + generator.uniform(-shaken, shaken, positions.shape), tags, owned)
+        graph = shell.graph(positions, tags, owned)
+        found = passed_messages(values[tags[graph.atoms]], *graph.edge_index, layers)
+        np.testing.assert_allclose(found[:owned], expected[tags[:owned]], atol=1e-12)
+        np.testing.assert_array_equal(
+            graph.vectors, positions[graph.ends] - positions[graph.atoms[graph.edge_index[0]]]
+        )
+        assert len(set(tags[graph.atoms])) == len(graph.atoms)
+        assert layers > 1 or (graph.edge_index[0] < owned).all()

@@ -54,7 +54,7 @@ class NeighbourList:
     def _build(self, atoms: Atoms, box: np.ndarray) -> None:
         pairs, images = np.zeros((0, 2)), np.zeros((0, 3))
         if len(atoms):
-            search = vesin.NeighborList(cutoff=self.cutoff + self.skin, full_list=True)
+            search = vesin.NeighborList(cutoff=self.cutoff + self.skin, full_list=True, sorted=True)
             pairs, images = search.compute(atoms.positions, box, atoms.pbc, "PS")
         self.pairs = torch.from_numpy(np.ascontiguousarray(pairs.T, dtype=np.int64))
         self.images = torch.from_numpy(images.astype(np.float64))

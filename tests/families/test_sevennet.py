@@ -92,6 +92,7 @@ def test_md_on_two_lammps_ranks_conserves_energy(package_file, tmp_path):
     write_data(tmp_path / "data", perovskite((4, 2, 2)))
     job = {"data": "data", "after": ["velocity all create 600 1", "fix 1 all nve", "timestep 0.0005"], "steps": 60}
     [found] = run_lammps(2, package_file("7net-0"), [job], tmp_path)
+    assert isinstance(found, dict), found
     assert min(found["owned"]) > 20
     potential, total = np.ptp(found["history"], axis=0)
     assert potential > 1

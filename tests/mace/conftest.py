@@ -11,7 +11,8 @@ from equi_export import cli
 from tests.mace.models import VARIANTS
 from tests.support import run_python, snippets
 
-collect_ignore_glob = [] if importlib.util.find_spec("mace") else ["test_*.py"]
+# e3nn 0.4.4, which mace-torch pins, cannot be imported once torch has dropped torch.jit.script.
+collect_ignore_glob = [] if importlib.util.find_spec("mace") and hasattr(torch.jit, "script") else ["test_*.py"]
 
 
 @pytest.fixture(scope="session")

@@ -47,6 +47,7 @@ def test_a_bad_setup_is_named(package, tmp_path):
         "'Qq' is not a chemical symbol": {"elements": "O Qq Sr"},
         "2 entries, but the box has 3": {"elements": "O Ti"},
         "exceeds ghost atom range": {"after": ["comm_modify cutoff 12.5"]},
+        "compute_forces failure": {"after": ["pair_modify nofdotr"]},
         "plus skin 14.* comm_modify cutoff": {"after": ["neighbor 2.0 bin"]},
     }
     outcomes = run_lammps(2, package.path, [{"data": "data", **job} for job in jobs.values()], tmp_path)

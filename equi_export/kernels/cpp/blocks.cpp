@@ -2,7 +2,6 @@
 //
 // Blocks read and write their columns in place, with any stride, so no layout is ever transposed.
 #include <algorithm>
-#include <atomic>
 #include <cstring>
 #include <numeric>
 #include <stdexcept>
@@ -96,12 +95,9 @@ void multiply_blocks(const BlockProduct& call) {
   const int64_t batches = starts.size();
   starts.push_back(call.rows);
 
-  // Whichever thread takes a batch computes the same bits.
-  std::atomic<int64_t> taken{0};
-  for_each_chunk(call.threads, call.threads.worth(call.rows * plan.work, batches), [&](int64_t) {
-    for (int64_t i; (i = taken++) < batches;)
-      (call.element_bytes == sizeof(float) ? multiply_batch<float> : multiply_batch<double>)(
-          call, &order[starts[i]], starts[i + 1] - starts[i], kind(order[starts[i]]));
+  for_each_chunk(call.threads, call.threads.worth(call.rows * plan.work, batches), batches, [&](int64_t i) {
+    (call.element_bytes == sizeof(float) ? multiply_batch<float> : multiply_batch<double>)(
+        call, &order[starts[i]], starts[i + 1] - starts[i], kind(order[starts[i]]));
   });
 }
 

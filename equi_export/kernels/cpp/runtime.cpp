@@ -1,6 +1,6 @@
 // What every kernel needs around its arithmetic: index checks, grouping and threads. Follows threads.h.
 //
-// No sum is atomic. Rows are dealt to threads in fixed chunks, and a thread that adds to an output
+// No sum is atomic. Rows are cut into fixed chunks, and a chunk that adds to an output
 // row which an earlier chunk owns gets a private copy of it. Copies are added in chunk order, so
 // a result depends on the thread count but never on timing.
 #include <algorithm>
@@ -19,7 +19,9 @@ void check_indices(const Kernel& kernel, const Arguments& arguments) {
     if (kernel.operands[i].addressing < 0) continue;
     const int64_t* index = arguments.indices[kernel.operands[i].addressing];
     const int64_t bound = arguments.operand_rows[i];
-    for (int64_t row = 0; row < arguments.rows; ++row) {
+    int64_t signs = 0;  // a loop without a branch is vectorised
+    for (int64_t row = 0; row < arguments.rows; ++row) signs |= index[row] | (uint64_t(bound) - 1 - index[row]);
+    for (int64_t row = 0; signs < 0; ++row) {
       if (index[row] >= 0 && index[row] < bound) continue;
       const std::string operand =
           i < kernel.num_inputs ? "input " + std::to_string(i) : "output " + std::to_string(i - kernel.num_inputs);
@@ -34,7 +36,10 @@ void group_rows(const Kernel& kernel, const Arguments& arguments, std::vector<in
                 std::vector<int64_t>& groups) {
   if (kernel.group < 0) return std::iota(order.begin(), order.end(), 0);
   const int64_t* index = arguments.indices[kernel.group];
-  if (arguments.rows == 0) return;
+  if (std::is_sorted(index, index + arguments.rows)) {
+    std::copy(index, index + arguments.rows, groups.begin());
+    return std::iota(order.begin(), order.end(), 0);
+  }
   std::vector<int64_t> next(*std::max_element(index, index + arguments.rows) + 2);
   for (int64_t row = 0; row < arguments.rows; ++row) ++next[index[row] + 1];
   std::partial_sum(next.begin(), next.end(), next.begin());
@@ -96,7 +101,10 @@ template <class T>
 void run(const Kernel& kernel, const Arguments& arguments) {
   const int64_t rows = arguments.rows;
   const Threads& threads = arguments.threads;
-  const int64_t chunks = threads.worth(rows * kernel.work, rows);
+  const int64_t workers = threads.worth(rows * kernel.work, rows);
+  // Spare chunks even out the threads, but each may need copies of its own, so only heavy work gets them.
+  const int64_t spare = std::min({rows * kernel.work >> 22, rows, int64_t(16)});
+  const int64_t chunks = workers == 1 ? 1 : std::max(workers, spare / workers * workers);
   std::vector<int64_t> order(rows), groups(rows);
   group_rows(kernel, arguments, order, groups);
 
@@ -113,12 +121,11 @@ void run(const Kernel& kernel, const Arguments& arguments) {
 
   const Job job{arguments.operands, arguments.indices, arguments.operands + kernel.num_inputs,
                 targets.data(),     order.data(),      groups.data()};
-  if (!summed.empty())
-    for_each_chunk(threads, chunks, [&](int64_t chunk) { for (auto& output : summed) output.clear(chunk, chunks); });
-  for_each_chunk(threads, chunks,
-                 [&](int64_t chunk) { kernel.run(job, rows * chunk / chunks, rows * (chunk + 1) / chunks); });
+  const auto each_chunk = [&](auto body) { for_each_chunk(threads, workers, chunks, body); };
+  if (!summed.empty()) each_chunk([&](int64_t chunk) { for (auto& output : summed) output.clear(chunk, chunks); });
+  each_chunk([&](int64_t chunk) { kernel.run(job, rows * chunk / chunks, rows * (chunk + 1) / chunks); });
   if (!summed.empty() && chunks > 1)
-    for_each_chunk(threads, chunks, [&](int64_t chunk) { for (auto& output : summed) output.merge(chunk, chunks); });
+    each_chunk([&](int64_t chunk) { for (auto& output : summed) output.merge(chunk, chunks); });
 }
 
 }  // namespace
