@@ -83,6 +83,8 @@ def compile_graph(traced: Traced, signature: Signature, native: NativeCode, libr
         "aot_inductor.custom_op_libs": [library],
         # Otherwise the thread count of this process is compiled in.
         "cpp.dynamic_threads": True,
+        # Planning for one thread, Inductor leaves serial code unguarded in parallel regions, where it races.
+        "cpp.threads": max(2, torch.get_num_threads()),
         **inductor_options(native.arch, folder),
     }
     if native.has_loops:

@@ -35,8 +35,8 @@ def render(problem: Problem, plan: Plan) -> tuple[str, str]:
     """The kernel's name and its module's source."""
     body = ["program = tl.program_id(0).to(tl.int64)", "block = tl.program_id(1)"]
     if plan.rows_as_lanes:
-        body += [f"row = program * {plan.lanes} + tl.arange(0, {plan.lanes})", "live = row < rows"]
-        body += [f"live = live & (bound{k} > 0)" for k in used_indices(problem)]
+        body += ["begin = 0", "end = rows", *_without_empty_operands(problem)]
+        body += [f"row = program * {plan.lanes} + tl.arange(0, {plan.lanes})", "live = row < end"]
     else:
         body += [f"lane = block * {plan.lanes} + tl.arange(0, {plan.lanes})", *_row_range(problem, plan)]
     for channels, passes in schedule(problem, _held_values(problem, plan), plan.group).passes.items():
@@ -64,8 +64,12 @@ def _row_range(problem: Problem, plan: Plan) -> list[str]:
         lines = [f"begin = program * {plan.run_rows}", f"end = tl.minimum(begin + {plan.run_rows}, rows)"]
     else:
         lines = ["begin = tl.load(starts + program)", "end = tl.load(starts + program + 1)"]
-    # A bad index is replaced by 0, and an operand without rows has no row 0 either.
-    return lines + [f"end = tl.where(bound{k} > 0, end, begin)" for k in used_indices(problem)]
+    return lines + _without_empty_operands(problem)
+
+
+def _without_empty_operands(problem: Problem) -> list[str]:
+    """A bad index is replaced by 0, and an operand without rows has no row 0 either."""
+    return [f"end = tl.where(bound{k} > 0, end, begin)" for k in used_indices(problem)]
 
 
 class _TritonPass:
