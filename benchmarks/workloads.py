@@ -7,13 +7,14 @@ scaled until both matter.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from ase import Atoms
+
+from equi_export.potentials.mace import default_dtype
 
 MP_ELEMENTS = (*range(1, 84), *range(89, 95))
 HIDDEN_IRREPS = {"small": "128x0e", "medium": "128x0e+128x1o", "large": "128x0e+128x1o+128x2e"}
@@ -35,16 +36,6 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "num_bessel": 8,
     },
 }
-
-
-@contextlib.contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
 
 
 def perovskite(repeat: int | tuple[int, int, int], seed: int = 1) -> Atoms:

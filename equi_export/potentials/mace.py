@@ -24,7 +24,7 @@ _VANISHING_BLOCKS = {
 
 
 @contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
     """MACE's ZBL term computes in torch's default type, which its calculator sets to the model's."""
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
@@ -67,7 +67,7 @@ class MaceAdapter(Adapter):
         return (species[:, None] == torch.arange(len(self.atomic_numbers), device=species.device)).to(dtype)
 
     def forward(self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor) -> Tensor:
-        with _default_dtype(vectors.dtype):
+        with default_dtype(vectors.dtype):
             return self._energies(species, centres, neighbours, vectors, inside)
 
     def _energies(
@@ -124,5 +124,5 @@ class MaceAdapter(Adapter):
             "ptr": species.new_tensor([0, len(species)]),
             "head": species.new_tensor([self.head_index]),
         }
-        with _default_dtype(vectors.dtype):
+        with default_dtype(vectors.dtype):
             return source(graph, compute_force=False)["node_energy"]

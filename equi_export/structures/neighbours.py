@@ -40,7 +40,7 @@ class NeighbourList:
             first, second = self.pairs[:, squares.argmin()].tolist()
             raise ValueError(f"atoms {first} and {second} are at the same position")
         kept = (squares < self.cutoff**2).nonzero()[:, 0]
-        return self.pairs[:, kept], vectors.index_select(0, kept)
+        return torch.stack([row.index_select(0, kept) for row in self.pairs]), vectors.index_select(0, kept)
 
     def _is_stale(self, atoms: Atoms, box: np.ndarray) -> bool:
         if not self.builds or len(self.positions) != len(atoms) or not np.array_equal(self.pbc, atoms.pbc):

@@ -16,7 +16,7 @@ class ShellGraph(NamedTuple):
 
 
 class Shell:
-    """Finds an atom's neighbours when they are first needed, and keeps them until some atom has moved by half the skin."""
+    """Finds an atom's neighbours when first needed, and keeps them until some atom has moved by half the skin."""
 
     def __init__(self, cutoff: float, layers: int, skin: float) -> None:
         self.cutoff, self.layers, self.skin = cutoff, layers, skin

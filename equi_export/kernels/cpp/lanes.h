@@ -68,6 +68,12 @@ EQUI_INLINE T sum_lanes(Vector value) {
   }
 }
 
+// Asks for a row from start to end. A kernel would jump about in it, and wait for each line.
+template <class T>
+EQUI_INLINE void prefetch(const T* row, int64_t size) {
+  for (int64_t column = 0; column < size; column += 64 / sizeof(T)) __builtin_prefetch(row + column, 0, 2);
+}
+
 // How many visits from `first` on belong to one group, up to LIMIT.
 template <int LIMIT>
 EQUI_INLINE int block_length(const Job& job, int64_t first, int64_t end) {

@@ -82,7 +82,18 @@ def _row_pointers(problem: Problem, plan: Schedule) -> list[str]:
         if i not in plan.overwritten and size:
             body.append(f"__builtin_memset(out{i}[r], 0, sizeof(T) * {size});")
     loop = ["for (int r = 0; r < count; ++r) {", "const int64_t row = job.order[first + r];", *body, "}"]
-    return declarations + loop
+    fetches = [
+        f"if (first == begin || job.groups[first - 1] != job.groups[first]) prefetch(in{i}[0], {size});"
+        for i, size in enumerate(problem.polynomial.input_sizes)
+        if i in _steady_inputs(problem, plan)
+    ]
+    return declarations + loop + fetches
+
+
+def _steady_inputs(problem: Problem, plan: Schedule) -> set[int]:
+    """With a lone index, the groups are elements, whose many weights are better read where they are."""
+    convolves = len({k for k in problem.addressing if k >= 0}) > 1
+    return {i for i, k in enumerate(problem.input_addressing) if convolves and k == plan.group}
 
 
 def _channel_loop(problem: Problem, plan: Schedule, channels: int) -> list[str]:
@@ -128,9 +139,7 @@ class _CppPass:
         self.reduced = {slot: i for i, slot in enumerate(reduced)}
         self.scalars = scalars
         self.vectors: list[str] = []
-        # With a lone index, the groups are elements, whose many weights are better read where they are.
-        convolves = len({k for k in problem.addressing if k >= 0}) > 1
-        self.steady = {i for i, k in enumerate(problem.input_addressing) if convolves and k == plan.group}
+        self.steady = _steady_inputs(problem, plan)
 
     def lines(self) -> list[str]:
         has_channels = self.terms[0][0].channels > 1

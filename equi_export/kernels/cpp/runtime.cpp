@@ -55,36 +55,42 @@ template <class T>
 struct SummedOutput {
   T* data;
   int64_t rows, size;
+  const int64_t* index;
   std::vector<void*> targets;
-  std::vector<int64_t> copied_rows;
+  std::vector<int64_t> owner, copied_rows, first_copy;  // by row, by copy and by chunk
   std::unique_ptr<T[]> copies;
 
   SummedOutput(T* data, int64_t rows, int64_t size, const int64_t* index, const std::vector<int64_t>& order,
                int64_t chunks)
-      : data(data), rows(rows), size(size), targets(order.size()) {
+      : data(data), rows(rows), size(size), index(index), targets(order.size()), owner(rows, -1) {
     const int64_t visits = order.size();
-    std::vector<int64_t> last_chunk(rows, -1), copy(rows, -1), copy_of_visit(visits);
+    std::vector<int64_t> last_chunk(rows, -1);
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-      for (int64_t visit = visits * chunk / chunks; visit < visits * (chunk + 1) / chunks; ++visit) {
+      first_copy.push_back(copied_rows.size());
+      for (int64_t visit = visits * chunk / chunks, end = visits * (chunk + 1) / chunks; visit < end; ++visit) {
         const int64_t row = index ? index[order[visit]] : 0;
-        if (last_chunk[row] >= 0 && last_chunk[row] != chunk) {
-          copy[row] = copied_rows.size();
-          copied_rows.push_back(row);
-        }
+        if (last_chunk[row] == chunk) continue;
         last_chunk[row] = chunk;
-        copy_of_visit[visit] = copy[row];
-        targets[visit] = data + row * size;
+        if (owner[row] < 0) owner[row] = chunk;
+        else copied_rows.push_back(row);
       }
     }
+    first_copy.push_back(copied_rows.size());
     copies.reset(new T[copied_rows.size() * size]);
-    for (int64_t visit = 0; visit < visits; ++visit)
-      if (copy_of_visit[visit] >= 0) targets[visit] = copies.get() + copy_of_visit[visit] * size;
   }
 
-  void clear(int64_t chunk, int64_t chunks) {
-    const int64_t own = rows * size, copied = copied_rows.size() * size;
-    std::fill(data + own * chunk / chunks, data + own * (chunk + 1) / chunks, T(0));
-    std::fill(copies.get() + copied * chunk / chunks, copies.get() + copied * (chunk + 1) / chunks, T(0));
+  // By the thread that is about to add to them, so that they are in its cache.
+  void prepare(int64_t chunk, int64_t chunks, const std::vector<int64_t>& order) {
+    std::vector<T*> target(rows);
+    for (int64_t row = 0; row < rows; ++row)
+      if ((owner[row] < 0 ? row * chunks / rows : owner[row]) == chunk) target[row] = data + row * size;
+    for (int64_t copy = first_copy[chunk]; copy < first_copy[chunk + 1]; ++copy)
+      target[copied_rows[copy]] = copies.get() + copy * size;
+    for (T* row : target)
+      if (row) std::fill(row, row + size, T(0));
+    const int64_t visits = order.size();
+    for (int64_t visit = visits * chunk / chunks, end = visits * (chunk + 1) / chunks; visit < end; ++visit)
+      targets[visit] = target[index ? index[order[visit]] : 0];
   }
 
   void merge(int64_t chunk, int64_t chunks) {
@@ -102,9 +108,13 @@ void run(const Kernel& kernel, const Arguments& arguments) {
   const int64_t rows = arguments.rows;
   const Threads& threads = arguments.threads;
   const int64_t workers = threads.worth(rows * kernel.work, rows);
-  // Spare chunks even out the threads, but each may need copies of its own, so only heavy work gets them.
-  const int64_t spare = std::min({rows * kernel.work >> 22, rows, int64_t(16)});
-  const int64_t chunks = workers == 1 ? 1 : std::max(workers, spare / workers * workers);
+  // Spare chunks even out the threads. But each would need its own copy of most rows that it scatters to.
+  const Operand* outputs = kernel.operands + kernel.num_inputs;
+  const bool scatters = std::any_of(outputs, outputs + kernel.num_outputs, [&](const Operand& output) {
+    return output.addressing != PER_ROW && (output.addressing != kernel.group || kernel.group == SHARED);
+  });
+  const int64_t spare = scatters ? 1 : std::min({rows * kernel.work >> 20, rows, 16 * workers}) / workers;
+  const int64_t chunks = workers == 1 ? 1 : workers * std::max<int64_t>(spare, 1);
   std::vector<int64_t> order(rows), groups(rows);
   group_rows(kernel, arguments, order, groups);
 
@@ -122,8 +132,10 @@ void run(const Kernel& kernel, const Arguments& arguments) {
   const Job job{arguments.operands, arguments.indices, arguments.operands + kernel.num_inputs,
                 targets.data(),     order.data(),      groups.data()};
   const auto each_chunk = [&](auto body) { for_each_chunk(threads, workers, chunks, body); };
-  if (!summed.empty()) each_chunk([&](int64_t chunk) { for (auto& output : summed) output.clear(chunk, chunks); });
-  each_chunk([&](int64_t chunk) { kernel.run(job, rows * chunk / chunks, rows * (chunk + 1) / chunks); });
+  each_chunk([&](int64_t chunk) {
+    for (auto& output : summed) output.prepare(chunk, chunks, order);
+    kernel.run(job, rows * chunk / chunks, rows * (chunk + 1) / chunks);
+  });
   if (!summed.empty() && chunks > 1)
     each_chunk([&](int64_t chunk) { for (auto& output : summed) output.merge(chunk, chunks); });
 }
