@@ -35,9 +35,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--families", nargs="+", choices=["mp0", "mpa0", "off23"], default=["mp0"])
     add("--shapes", nargs="+", choices=["small", "medium", "large"], default=["small", "medium", "large"])
     add("--atoms", nargs="+", type=int, default=[40, 320, 1080, 5000, 10000], help="rounded to whole cells")
-    add(
-        "--peer-limit", type=int, help="the most atoms for mace-torch; default: 320 on a CPU, where it needs 20 MB each"
-    )
+    add("--peer-limit", type=int, help="the most atoms for mace-torch; default: 320 on a CPU")
     add("--prebuilt-graph", action=argparse.BooleanOptionalAction, help="time the model alone; default: on a GPU")
     add("--without", nargs="+", default=[], metavar="CONTENDER")
     add("--rounds", type=int, default=5)

@@ -52,9 +52,9 @@ class _Model:
     def __init__(self, family: str, shape: str, options: Any) -> None:
         self.family, self.shape, self.options, self.device = family, shape, options, options.device
         self.source = mace_model(family, HIDDEN_IRREPS[shape])
+        self.variant = functools.cache(self._variant)
 
-    @functools.cache  # noqa: B019
-    def variant(self, library: str) -> Any:
+    def _variant(self, library: str) -> Any:
         model = copy.deepcopy(self.source).float().to(self.device)
         with default_dtype(torch.float32):
             if library == "cuet":
