@@ -24,7 +24,7 @@ def test_a_wrong_broken_or_absent_contender_is_listed_and_not_timed():
 
 def test_the_gpu_check_carries_on_past_a_failure_and_a_hang():
     stages = {"fails": ["no_such_module"], "hangs": ["timeit", "while True: pass"], "works": ["platform"]}
-    outcomes = gpu_check.run([gpu_check.Stage(name, 1, arguments, {}) for name, arguments in stages.items()], 8)
+    outcomes = gpu_check.run([gpu_check.Stage(name, 1, arguments, {}) for name, arguments in stages.items()], 15)
     assert outcomes == {"fails": "failed", "hangs": "ran out of time", "works": "passed"}
 
 

@@ -42,9 +42,7 @@ def package_file(shared_file):
     return lambda name: shared_file(f"{name}.pt2", by_example if name == "7net-0" else by_command)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ("7net-0", "7net-l3i5")]
-)
+@pytest.mark.parametrize("name", ["7net-0", "7net-l3i5"])
 def test_the_package_matches(name, package_file):
     ours, reference = Calculator(package_file(name)), SevenNetCalculator(name, device="cpu")
     manifest = ours.package.manifest
@@ -86,7 +84,6 @@ def test_tables_put_a_knot_on_the_kink_of_its_envelope():
     assert_matches(properties_of_outputs(subject.module(*graph(atoms, 6.0, torch.float32)), atoms), expected, 2e-5)
 
 
-@pytest.mark.xdist_group("7net-0")
 @pytest.mark.skipif(bool(missing_lammps()), reason=str(missing_lammps()))
 def test_md_on_two_lammps_ranks_conserves_energy(package_file, tmp_path):
     write_data(tmp_path / "data", perovskite((4, 2, 2)))
