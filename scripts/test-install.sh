@@ -11,7 +11,7 @@ git clone --quiet "$checkout" clone
 pip wheel --quiet --no-deps ./clone
 cp clone/benchmarks/workloads.py .
 rm -rf clone
-for source in "$(ls ./*.whl)[mace]" "equi-export[mace] @ git+file://$checkout"; do
+for source in "$(ls ./*.whl)[mace]" "equi-export[mace] @ git+file://localhost$checkout"; do
   pip install --quiet torch==2.13.0 "$source"
   python -c 'import torch, workloads as w
 torch.save(w.mace_model(hidden="8x0e", elements=(8, 22, 38)), "mace.model")
