@@ -1,3 +1,4 @@
+import argparse
 import importlib.util
 import re
 import shutil
@@ -6,8 +7,9 @@ import pytest
 import torch
 
 import equi_export
+from benchmarks import models
 from benchmarks.workloads import perovskite
-from tests.mace.models import VARIANTS
+from tests.mace.models import VARIANTS, source
 from tests.support import run_python, snippets
 
 # e3nn 0.4.4, which mace-torch pins, cannot be imported once torch has dropped torch.jit.script.
@@ -57,3 +59,18 @@ def package_file(shared_file, mace, model_file):
 @pytest.fixture(scope="session")
 def package(package_file):
     return equi_export.load(package_file("mp0"))
+
+
+@pytest.fixture(scope="session")
+def cuda_package(shared_file):
+    """Exported by the benchmark's own function, and where its rehearsal finds them."""
+    folder = shared_file("models", lambda path: path.mkdir())
+    options = argparse.Namespace(out=folder, device=torch.device("cuda"), reuse=True)
+
+    def get(family="mp0", shape="toy", tabulate=True):
+        def write(link):
+            link.symlink_to(models.package_file(options, family, shape, tabulate, lambda: source(family, shape)))
+
+        return shared_file(f"cuda-{family}-{shape}-{tabulate}.pt2", write).resolve()
+
+    return get

@@ -1,8 +1,13 @@
 """Small MACE models, by name."""
 
+import functools
+
 import numpy as np
 
+from benchmarks.workloads import mace_of_shape
 from tests.support import ELEMENTS, small_mace
+
+source = functools.cache(mace_of_shape)  # of the `cuda_package` with the same family and shape
 
 
 def cuet_config(**options):

@@ -1,7 +1,5 @@
 """CUDA packages of MACE models against MACECalculator, on a GPU, real or simulated."""
 
-import argparse
-import functools
 import json
 
 import ase.io
@@ -11,9 +9,8 @@ import torch
 from ase import Atoms
 
 import equi_export
-from benchmarks import gpu_check, models
-from benchmarks.lammps_launch import missing_lammps, write_data
-from benchmarks.workloads import mace_calculator, mace_of_shape, perovskite
+from benchmarks import gpu_check
+from benchmarks.workloads import mace_calculator, perovskite
 from equi_export import cli
 from equi_export.ase import Calculator
 from equi_export.specialise import tables
@@ -26,27 +23,12 @@ from tests.gpu_support import (
     simulated_only,
     stderr_of_failure,
 )
+from tests.mace.models import source
 from tests.mace.test_packages import run_with_torch_alone
-from tests.support import assert_matches, graph, properties, run_lammps, structures, to_device, water
+from tests.support import assert_matches, graph, properties, structures, to_device, water
 
 pytestmark = ON_A_GPU
-source = functools.cache(mace_of_shape)
 FULL_SIZE = ("mpa0", "medium", True)
-
-
-@pytest.fixture(scope="session")
-def cuda_package(shared_file):
-    """Exported by the benchmark's own function, and where its rehearsal finds them."""
-    folder = shared_file("models", lambda path: path.mkdir())
-    options = argparse.Namespace(out=folder, device=torch.device("cuda"), reuse=True)
-
-    def get(family="mp0", shape="toy", tabulate=True):
-        def write(link):
-            link.symlink_to(models.package_file(options, family, shape, tabulate, lambda: source(family, shape)))
-
-        return shared_file(f"cuda-{family}-{shape}-{tabulate}.pt2", write).resolve()
-
-    return get
 
 
 @pytest.mark.parametrize(
@@ -134,16 +116,6 @@ def test_bad_input_is_an_ordinary_error_and_the_gpu_lives_on(cuda_package, tmp_p
         assert cli.main(["run", str(cuda_package()), str(tmp_path / "bad.extxyz"), "-o", str(tmp_path / "o.extxyz")])
         assert message.split()[-1] in capsys.readouterr().err
     assert_matches(calculator.get_forces(pair("OTi", 0.21)), expected, 2e-5)
-
-
-@pytest.mark.skipif(bool(missing_lammps()), reason=str(missing_lammps()))
-def test_lammps_refuses_a_close_pair_and_then_runs(cuda_package, tmp_path):
-    write_data(tmp_path / "close", pair("OTi", 0.1))
-    write_data(tmp_path / "crystal", perovskite(2))
-    refusal, found = run_lammps(1, cuda_package(), [{"data": "close"}, {"data": "crystal"}], tmp_path)
-    assert "compute_forces failure" in refusal
-    expected = mace_calculator(source("mp0", "toy")).get_forces(perovskite(2))
-    assert_matches(np.reshape(found["forces"], (-1, 3)), expected, 5e-5)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
