@@ -7,15 +7,14 @@ import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import cpp_extension
 
 from equi_export.conversion.examples import example_arguments, placement
 from equi_export.conversion.swap import Outcome, convert_with_outcomes
+from equi_export.exporting.cuda_files import check_headers
 from equi_export.exporting.source import SourceModel, moved
 from equi_export.nn.segmented_polynomial import SegmentedPolynomial
 from equi_export.package import fields
@@ -140,8 +139,7 @@ def _checked_device(given: torch.device | str) -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise ExportError("an export for cuda needs a GPU, and torch finds none")
-    if not Path(cpp_extension.CUDA_HOME or "", "include", "cuda_runtime.h").is_file():
-        raise ExportError("an export for cuda needs CUDA's headers: install the CUDA toolkit, or set CUDA_HOME")
+    check_headers()
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
+from equi_export.exporting.cuda_files import standing_in_for_a_toolkit
 from equi_export.package.errors import ExportError
 from equi_export.package.machine import forbids_running
 from equi_export.torch_private.inductor import cache_dir, config
@@ -28,7 +29,11 @@ def workspace() -> Iterator[Path]:
         if forbids_running(folder):
             raise ExportError(f"an export runs code in {folder}, which is mounted noexec. Set {variable} to another")
     try:
-        with _under_plain_names(folders), tempfile.TemporaryDirectory(prefix="equi_export-") as scratch:
+        with (
+            _under_plain_names(folders),
+            tempfile.TemporaryDirectory(prefix="equi_export-") as scratch,
+            standing_in_for_a_toolkit(Path(scratch)),
+        ):
             yield Path(scratch)
     except Exception as error:
         free = {variable: shutil.disk_usage(folder).free for variable, folder in folders.items()}

@@ -14,7 +14,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from equi_export.package.machine import on_device
 from equi_export.torch_private.core import package_runner
+
+_GPU_IS_TAKEN = os.EX_UNAVAILABLE  # an exit status
 
 
 class RunFailure(RuntimeError):
@@ -22,7 +25,10 @@ class RunFailure(RuntimeError):
 
 
 def run_isolated(path: Path, device: torch.device, calls: Sequence[list[Tensor]]) -> list[list[Tensor]]:
-    """Return the flat outputs of the package for each list of flat inputs."""
+    """Return the flat outputs of the package for each list of flat inputs.
+
+    A GPU in exclusive-process mode admits no second process. There the package has to run in this one.
+    """
     with tempfile.TemporaryDirectory(prefix="equi_export-") as folder:
         exchange = Path(folder, "tensors.pt")
         torch.save(list(calls), exchange)
@@ -38,7 +44,13 @@ def run_isolated(path: Path, device: torch.device, calls: Sequence[list[Tensor]]
             errors="replace",
             check=False,
         )
-        cause = re.sub(r"(?m)^frame #.*\n", "", done.stderr)[-1500:].strip()  # torch's C++ stack would crowd it out
+        if done.returncode == _GPU_IS_TAKEN:
+            try:
+                with on_device(device):
+                    return _run(str(path), index, calls)
+            except (RuntimeError, AssertionError) as error:
+                raise RunFailure(f"failed: {_cause(str(error))}") from None
+        cause = _cause(done.stderr)
         if done.returncode < 0:
             raise RunFailure(f"crashed ({signal.strsignal(-done.returncode)}). {cause}".strip())
         if done.returncode:
@@ -46,18 +58,31 @@ def run_isolated(path: Path, device: torch.device, calls: Sequence[list[Tensor]]
         return torch.load(exchange, weights_only=True)
 
 
+def _cause(text: str) -> str:
+    return re.sub(r"(?m)^frame #.*\n", "", text)[-1500:].strip()  # torch's C++ stack would crowd it out
+
+
+def _run(path: str, device_index: int, calls: Sequence[list[Tensor]]) -> list[list[Tensor]]:
+    runner, results = package_runner(path, device_index), []
+    for inputs in calls:
+        given = [x.clone() for x in inputs]
+        results.append(runner.boxed_run(list(given)))
+        torch.testing.assert_close(given, inputs, rtol=0, atol=0, equal_nan=True, msg="it wrote to an input")
+    return results
+
+
 def _serve(path: str, exchange: str, device_index: str, threads: str) -> None:
     torch.set_num_threads(int(threads))
-    results = []
+    if (index := int(device_index)) >= 0:
+        try:
+            torch.cuda.set_device(index)
+            torch.empty(1, device="cuda")
+        except RuntimeError:
+            sys.exit(_GPU_IS_TAKEN)
     try:
-        runner = package_runner(path, int(device_index))
-        for inputs in torch.load(exchange, weights_only=True):
-            given = [x.clone() for x in inputs]
-            results.append(runner.boxed_run(list(given)))
-            torch.testing.assert_close(given, inputs, rtol=0, atol=0, equal_nan=True, msg="it wrote to an input")
+        torch.save(_run(path, index, torch.load(exchange, weights_only=True)), exchange)
     except (RuntimeError, AssertionError) as error:
         sys.exit(str(error))
-    torch.save(results, exchange)
 
 
 if __name__ == "__main__":
