@@ -2,7 +2,7 @@
 
 python -m benchmarks.training_registers
 
-It needs no GPU. The contractions take minutes to compile.
+It needs no GPU. The contractions take minutes to compile. benchmarks.gpu_cost has the kernels of a package.
 """
 
 from __future__ import annotations
@@ -15,15 +15,15 @@ from unittest import mock
 import torch
 
 import equi_export
-from benchmarks.registers import compile_for, usage_of
+from benchmarks.cubins import compile_for
 from benchmarks.training import batch_of
 from benchmarks.workloads import mace_model, perovskite
 from equi_export.kernels import ops
 from equi_export.kernels.problems import problem_of
 from equi_export.kernels.schedule import Problem
-from equi_export.kernels.triton.plan import choose_groups
 from equi_export.nn.evaluator import Evaluator
 from equi_export.training.pieces import split_contractions
+from tests.simulated_gpu.sass import usage_of
 
 _PASSES = ("forward", "backward", "second backward")
 
@@ -53,8 +53,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     split_contractions(model)
     problems = problems_of_a_step(model)
     for problem in sorted(problems, key=lambda problem: len(problem.polynomial.terms)):
-        [(group, _)] = choose_groups(problem, deterministic=False)
-        usage = usage_of(compile_for(problem, group, options.architecture).asm["cubin"])
+        usage = usage_of(compile_for(problem, options.architecture).asm["cubin"])
         print(
             f"{problems[problem]:62} {len(problem.polynomial.terms):5} terms, {usage['registers']:3} registers, "
             f"{usage['spilled_bytes']} B spilled",

@@ -11,7 +11,7 @@ from torch.export import Dim
 
 import equi_export
 from equi_export.kernels.assertions import require
-from equi_export.kernels.triton.plan import Launch
+from equi_export.kernels.triton.passes import PLAINEST_FORM
 from tests.block_cases import assert_product_is_right, block_matrices
 from tests.gpu_support import ON_A_GPU, narrow_offsets, real_only, simulated_only, stderr_of_failure
 from tests.layer_cases import convolution, convolution_arguments
@@ -106,9 +106,11 @@ def test_the_search_for_narrow_offsets_finds_those_of_a_stock_export(stock_packa
 
 @simulated_only
 def test_the_simulated_gpu_catches_a_read_past_a_tensor():
-    from equi_export.kernels.triton.launch import _kernel
+    from equi_export.kernels.triton.launch import kernel_of
 
-    kernel, _ = _kernel(equi_export.SphericalHarmonics([1]).f.m.kernel_name, (-1, -1), torch.float32, -1, Launch())
+    kernel, _ = kernel_of(
+        equi_export.SphericalHarmonics([1]).f.m.kernel_name, (-1, -1), torch.float32, -1, PLAINEST_FORM
+    )
     with pytest.raises(RuntimeError, match="illegal memory access"):
         kernel[1, 1](torch.ones(16, 3, device="cuda"), torch.ones(17, 3, device="cuda"), 17)
 

@@ -107,7 +107,8 @@ def test_the_ops_pass_opcheck():
     assert set(torch.library.opcheck(cpp_polynomial, (layer.f.m.kernel_name, *call)).values()) == {"SUCCESS"}
     if not torch.cuda.is_available():
         pytest.importorskip("triton")
-        grouped = (1, *RowIndex(receivers, nodes, "receivers").grouped())
+        by_receiver = RowIndex(receivers, nodes, "receivers")
+        grouped = (1, [by_receiver.visits([RowIndex(senders, len(x), "senders")]), by_receiver.spans()], [1, 96])
         # The last of opcheck's tests hands the kernel to the compiler, which the interpreter rules out.
         checks = ("test_schema", "test_autograd_registration", "test_faketensor")
         results = torch.library.opcheck(triton_polynomial, (layer.f.m.kernel_name, *call, *grouped), test_utils=checks)

@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 import equi_export
 from equi_export.kernels.triton import launch
+from equi_export.kernels.triton.passes import PLAINEST_FORM, Form
 from tests.layer_cases import LAYERS, convolution, convolution_arguments, products, twins
 from tests.support import DEVICE, assert_matches, derivatives, to_device
 
@@ -31,7 +32,7 @@ def on_triton(layer, arguments):
 
 def sources_during(function, monkeypatch):
     sources, define = [], launch.define
-    launch._kernel.cache_clear()
+    launch.kernel_of.cache_clear()
     monkeypatch.setattr(launch, "define", lambda name, source: sources.append(source) or define(name, source))
     return function(), "".join(sources)
 
@@ -57,11 +58,12 @@ def test_deterministic_mode_has_no_atomics(name, monkeypatch):
         torch.testing.assert_close(on_triton(ours, arguments), results, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("configuration", ["32x1", "128x2"])
-def test_float32_and_odd_channel_counts(configuration, monkeypatch):
-    monkeypatch.setenv("EQUI_EXPORT_LAUNCH", configuration)
+@pytest.mark.parametrize(("features", "form"), [("66x0e+17x1o", PLAINEST_FORM), ("64x0e+17x1o", Form(4, 8))], ids=str)
+def test_float32_and_odd_channel_counts(features, form, monkeypatch):
+    """The second form has two channels a thread, and too few registers for one pass."""
+    monkeypatch.setattr(launch, "PLAINEST_FORM", form)
     torch.set_default_dtype(torch.float32)
-    layer = convolution(equi_export, "66x0e+17x1o", "0e+1o")
+    layer = convolution(equi_export, features, "0e+1o")
     arguments = convolution_arguments(layer, 6, nodes=3)
     with equi_export.backend("aten"):
         expected = derivatives(layer, arguments)

@@ -1,4 +1,4 @@
-"""Rows times a `BlockMatrix`: C++ on the CPU, and Triton or cuBLAS on a GPU."""
+"""Rows times a `BlockMatrix`: C++ on the CPU, and Triton on a GPU."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class _TritonProduct(torch.nn.Module):
 
 
 class _WholeProduct(torch.nn.Module):
-    """A matrix that is one block over all columns, which cuBLAS multiplies best."""
+    """A matrix that is one block over all columns. An export picks the way to multiply it, as for any product."""
 
     def __init__(self, matrix: BlockMatrix, dtype: torch.dtype) -> None:
         super().__init__()

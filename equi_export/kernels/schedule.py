@@ -30,9 +30,25 @@ class Problem(NamedTuple):
         return self.addressing[len(self.polynomial.input_sizes) :]
 
     @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 8
+
+    @property
+    def indices(self) -> list[int]:
+        return sorted({k for k in self.addressing if k >= 0})
+
+    @property
     def convolves(self) -> bool:
         """Whether it has several indices, as a convolution has. A contraction has one, for the elements."""
-        return len({k for k in self.addressing if k >= 0}) > 1
+        return len(self.indices) > 1
+
+    @property
+    def table_addressing(self) -> int:
+        """The index that picks each row of a convolution's table, or PER_ROW if it has none."""
+        defined = self.polynomial.definitions
+        read = {f.operand for _, products in defined for factors in products for f in factors if f.operand >= 0}
+        widest = max(sorted(read), key=self.polynomial.input_sizes.__getitem__, default=None)
+        return self.addressing[widest] if widest is not None and self.convolves else PER_ROW
 
 
 class Pass(NamedTuple):
@@ -48,14 +64,14 @@ class Schedule(NamedTuple):
     overwritten: frozenset[int]  # per-row outputs whose every column is written exactly once
 
 
-def schedule(problem: Problem, registers: int, group: int | None = None) -> Schedule:
+def schedule(problem: Problem, registers: int) -> Schedule:
     """`registers` is how many sums a pass may hold."""
     polynomial = problem.polynomial
     check_size(len(polynomial.terms))
-    group = heaviest_addressing(problem) if group is None else group
+    group = heaviest_addressing(problem)
     held = {i for i, k in enumerate(problem.output_addressing) if k == group != PER_ROW}
     passes = {
-        channels: _split(tuple(terms), held, registers)
+        channels: split_by_sums(tuple(terms), held, registers)
         for channels, terms in itertools.groupby(polynomial.terms, key=lambda term: term[0].channels)
     }
     per_row = [i for i, k in enumerate(problem.output_addressing) if k == PER_ROW]
@@ -75,7 +91,8 @@ def heaviest_addressing(problem: Problem) -> int:
     return max(weight, key=weight.__getitem__, default=PER_ROW)
 
 
-def _split(terms: tuple[Term, ...], held: set[int], registers: int) -> tuple[Pass, ...]:
+def split_by_sums(terms: tuple[Term, ...], held: set[int], registers: int) -> tuple[Pass, ...]:
+    """Return passes that each write at most `registers` slots of the `held` outputs."""
     slots = sorted({m.output for m, _ in terms if m.output.operand in held})
     if len(slots) <= registers:
         return (Pass(tuple(slots), terms),)

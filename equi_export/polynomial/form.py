@@ -21,13 +21,15 @@ SHARED = -2
 class Slot(NamedTuple):
     """Channel u is column `offset + u * stride`. Stride 0 broadcasts an input and sums an output.
 
-    An input may keep its channels in runs, and only the start of each run is then strided.
+    An input may keep its channels in runs, and only the start of each run is then strided. With a `shift`, the value
+    is a second, short float that is kept in the last bits of that column's own: moving them left by `shift` gives it.
     """
 
     operand: int
     offset: int
     stride: int
     run: int = 1
+    shift: int = 0
 
     def column(self, channel: int) -> int:
         return self.offset + (channel - channel % self.run) * self.stride + channel % self.run

@@ -10,6 +10,9 @@ from equi_export.polynomial.form import Definition, Monomial, Polynomial, Slot
 _VALUE, _SLOPE, _PRODUCT = -1, -2, -3
 # Of the polynomials in a table.
 DEGREE = 5
+# A packed table holds quartics in four float32 words. The last coefficient has only a sign, an exponent and four more
+# bits, and takes the place of the last bits of the one before it.
+PACKED_WORDS, SHORT_FLOAT_BITS = 4, 13
 
 
 def is_linear_in(polynomial: Polynomial, operand: int) -> bool:
@@ -48,6 +51,10 @@ class ColumnOrder:
     def size(self) -> int:
         return len(self.columns) * len(self.places)
 
+    @property
+    def is_packed(self) -> bool:
+        return len(self.places) == PACKED_WORDS
+
 
 def laid_out(polynomial: Polynomial, operand: int, layout: ColumnOrder) -> Polynomial:
     sizes = list(polynomial.input_sizes)
@@ -84,7 +91,8 @@ class RadialWeights:
         self.definitions: list[Definition] = []
         for key, slots in layout.slots.items():
             if self.tabulated:
-                self.values[key], self.slopes[key] = self._by_horner(slots, Slot(extra, 0, _summed(key[0])))
+                powers = [*slots, slots[-1]._replace(shift=32 - SHORT_FLOAT_BITS)] if layout.is_packed else slots
+                self.values[key], self.slopes[key] = self._by_horner(powers, Slot(extra, 0, _summed(key[0])))
             else:
                 self.values[key], self.slopes[key] = slots[0], slots[0]._replace(operand=extra)
         sizes = [*polynomial.input_sizes, 1 if self.tabulated else layout.size]

@@ -14,7 +14,6 @@ from equi_export.nn.recording import LAYER_OP, recording
 from equi_export.package import fields
 from equi_export.package.errors import ExportError
 from equi_export.package.manifest import TableFacts
-from equi_export.polynomial.weights import DEGREE, ColumnOrder
 from equi_export.potentials.contract import Potential
 from equi_export.specialise import radial, species
 from equi_export.specialise.dependence import Dependence, Rows, dependence_of, union
@@ -27,6 +26,7 @@ from equi_export.specialise.ranks import place_exchanges
 from equi_export.specialise.sharing import SharedFunctions
 from equi_export.specialise.tables import Tables
 from equi_export.specialise.tidying import inline_exponents, undo_joins
+from equi_export.specialise.visiting import order_visits
 from equi_export.tracing.rewrites import fold_constants, merge_repeats
 from equi_export.tracing.signature import Axis, Signature
 from equi_export.tracing.trace import trace
@@ -65,17 +65,19 @@ def specialise(
         by_pair = species.pair_tables(graph, count, cutoff)
         exchanges = place_exchanges(graph) if dependence.is_followed else None
         uses, dropped = _live_uses(graph, uses, potential, keeps_weights)
+        rows = None
         if uses and not keeps_weights:
             pairs = Pairs(part, count, cutoff)
-            copies = DEGREE + 1 if tabulate else 1
-            orders = [ColumnOrder(use.polynomial, use.operand, target.lanes(use.dtype), copies) for use in uses]
+            orders = [radial.column_order(use, target, tabulate) for use in uses]
             source: torch.nn.Module
             if tabulate:
                 source = tables = Tables(part, pairs, orders, [use.dtype for use in uses], target, progress)
                 facts = tables.facts
             else:
                 source = SharedFunctions(part, pairs, orders, given["edge_vectors"].dtype, target)
-            radial.connect(graph, uses, orders, source)
+            rows = radial.connect(graph, uses, orders, source)
+        if target.backend == "triton":
+            order_visits(graph, rows)
         species.fold_pairs(graph, by_pair, count)
         species.specialise_weights(graph)
         fold_linear_maps(graph)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from equi_export.package.errors import ExportError
 from equi_export.polynomial.weights import DEGREE
+from equi_export.specialise import packing
 
 # Of a function's largest value, or slope, at this distance and beyond.
 TOLERANCE = 2e-6
@@ -92,6 +93,8 @@ def _parts(counts: Tensor) -> tuple[Tensor, Tensor]:
 class Knots:
     """The intervals of `total` pairs. A function counts as its product with its entry in `matrices`, if any.
 
+    If the tables will be `packed`, the errors are those of the quartics, and include the most that rounding can add.
+
     Attributes:
         intervals: In order of pair and distance. Each pair's last, of no width, serves the edges past the cutoff.
         starts, counts: For each pair and zone, its first interval and how many it has. A last zone is past the cutoff.
@@ -99,9 +102,17 @@ class Knots:
     """
 
     def __init__(
-        self, functions: Functions, matrices: Sequence[Tensor | None], total: int, cutoff: float, progress: Progress
+        self,
+        functions: Functions,
+        matrices: Sequence[Tensor | None],
+        total: int,
+        cutoff: float,
+        packed: bool,
+        progress: Progress,
     ) -> None:
-        self.functions, self.matrices = functions, matrices
+        self.functions, self.matrices, self.packed = functions, matrices, packed
+        self.samples: Sequence[float] = packing.SAMPLES if packed else _SAMPLES
+        self.degree = DEGREE - packed
         self.zones = max(1, math.ceil((cutoff - _SHORTEST) / ZONE - 1e-9))
         self.shortest = round(cutoff - self.zones * ZONE, 9)
         self.errors = torch.zeros(2, dtype=torch.float64)
@@ -139,7 +150,7 @@ class Knots:
             found.append(spans.pick(excess <= 1))
             self.errors = torch.maximum(self.errors, errors.masked_fill(excess > 1, 0).amax(1))
             # The slope's error goes with this power of the width.
-            spans = spans.pick(excess > 1).refined(excess[excess > 1] ** (1 / DEGREE))
+            spans = spans.pick(excess > 1).refined(excess[excess > 1] ** (1 / self.degree))
         return found
 
     def _scales(self, pairs: Tensor) -> list[Tensor]:
@@ -158,18 +169,20 @@ class Knots:
 
     def _errors(self, intervals: Intervals, scales: Sequence[Tensor], first_pair: int) -> Tensor:
         """Return the largest error of any function: [value or slope, intervals]."""
-        pairs, lengths = intervals.points(_SAMPLES)
+        pairs, lengths = intervals.points(self.samples)
         zones = ((lengths - self.shortest) / ZONE).long()
-        t, powers = torch.tensor(_SAMPLES, dtype=torch.float64)[:, None], torch.arange(DEGREE + 1)
-        basis, errors = torch.stack([t**powers, powers * t ** (powers - 1)]), []
+        t, powers = torch.tensor(self.samples, dtype=torch.float64)[:, None], torch.arange(DEGREE + 1)
+        basis, errors = torch.stack([t**powers, powers * t ** (powers - 1).clamp(min=0)]), []
+        units = torch.stack([torch.ones_like(intervals.radii), intervals.radii])[:, None]  # slopes are by distance
         fitted, sampled = intervals.quintics(self.functions), self.functions(pairs, lengths)
-        for quintics, both, matrix, scale in zip(fitted, sampled, self.matrices, scales):
-            ours = torch.einsum("ksp,ipw->ksiw", basis, quintics)
-            ours[1] /= intervals.radii[:, None]
-            errors.append(
-                _largest(ours.flatten(1, 2) - torch.stack(both), matrix) / scale[:, pairs - first_pair, zones]
-            )
-        return torch.stack(errors).unflatten(2, (len(_SAMPLES), -1)).amax((0, 2))
+        for ours, both, matrix, scale in zip(fitted, sampled, self.matrices, scales):
+            ours = packing.quartics(ours) if self.packed else ours
+            found = torch.einsum("ksp,ipw->ksiw", basis[..., : ours.shape[1]], ours) / units[..., None]
+            error = _largest(found.flatten(1, 2) - torch.stack(both), matrix)
+            if self.packed:
+                error += (packing.rounding_errors(basis, _largest(ours[:, 3:], matrix)) / units).flatten(1)
+            errors.append(error / scale[:, pairs - first_pair, zones])
+        return torch.stack(errors).unflatten(2, (len(self.samples), -1)).amax((0, 2))
 
 
 def _largest(rows: Tensor, matrix: Tensor | None) -> Tensor:

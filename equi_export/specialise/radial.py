@@ -14,7 +14,7 @@ from equi_export.kernels import ops
 from equi_export.kernels.call import Call
 from equi_export.kernels.registry import lookup, register
 from equi_export.polynomial.form import PER_ROW, Monomial, Polynomial, Slot
-from equi_export.polynomial.weights import DEGREE, ColumnOrder, RadialWeights, is_linear_in
+from equi_export.polynomial.weights import DEGREE, PACKED_WORDS, ColumnOrder, RadialWeights, is_linear_in
 from equi_export.specialise.dependence import On, Rows, dependence_of
 from equi_export.specialise.graph import GRAPH_INPUTS, EnergyGraph, Target, call_of, row_shape, tensors_of
 from equi_export.specialise.op_table import Kind, is_call_of, kind_of
@@ -95,11 +95,20 @@ def _confirmed(graph: EnergyGraph, uses: list[Use], count: int, cutoff: float) -
     return [use for use in uses if agree(together[use.function], alone[use.function])]
 
 
-def connect(graph: EnergyGraph, uses: Sequence[Use], layouts: Sequence[ColumnOrder], source: torch.nn.Module) -> None:
-    """Feed the uses from `source`, which takes the graph's inputs.
+def column_order(use: Use, target: Target, tabulate: bool) -> ColumnOrder:
+    """Return the layout in which a use reads its function's values, or the coefficients of its table."""
+    packs = target.backend == "triton" and use.layer is not None and use.dtype == torch.float32
+    copies = 1 if not tabulate else PACKED_WORDS if packs else DEGREE + 1
+    return ColumnOrder(use.polynomial, use.operand, target.lanes(use.dtype), copies)
 
-    It returns the number that each edge's functions are differentiated by, each edge's row, and for each use the two
-    operands of its `RadialWeights`.
+
+def connect(
+    graph: EnergyGraph, uses: Sequence[Use], layouts: Sequence[ColumnOrder], source: torch.nn.Module
+) -> fx.Node:
+    """Feed the uses from `source`, which takes the graph's inputs. Return the node that has each edge's row.
+
+    `source` returns the number that each edge's functions are differentiated by, each edge's row, and for each use
+    the two operands of its `RadialWeights`.
     """
     first = next(node for node in graph.nodes if node.op != "placeholder")
     supplied = graph.add(first, source, graph.all_species, *graph.inputs[1:GRAPH_INPUTS])
@@ -121,12 +130,13 @@ def connect(graph: EnergyGraph, uses: Sequence[Use], layouts: Sequence[ColumnOrd
         addressing.insert(len(call.inputs), PER_ROW if radial.tabulated else 0)
         call = call._replace(addressing=addressing, inputs=inputs, indices=[rows, *call.indices])
         place = use.layer or use.function
-        result = graph.add(place, _RadialKernel(radial, graph.target), numbers, *call)
+        result = graph.add(place, RadialKernel(radial, graph.target), numbers, *call)
         if use.layer is None:
             result = graph.add(place, operator.getitem, result, 0)
             result = graph.add(place, aten.view.default, result, [edges, *place.meta["val"].shape[1:]])
         graph.replace(place, result)
     graph.tidy()
+    return rows
 
 
 def _read_table(places: Tensor, table: Tensor, rows: Tensor) -> Tensor:
@@ -137,7 +147,7 @@ def _read_table(places: Tensor, table: Tensor, rows: Tensor) -> Tensor:
     return value
 
 
-class _RadialKernel(torch.nn.Module):
+class RadialKernel(torch.nn.Module):
     def __init__(self, radial: RadialWeights, target: Target) -> None:
         super().__init__()
         self.radial, self.backend = radial, target.backend
@@ -148,7 +158,7 @@ class _RadialKernel(torch.nn.Module):
 
 class _RadialEvaluation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernel: _RadialKernel, call: Call, numbers: Tensor, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, kernel: RadialKernel, call: Call, numbers: Tensor, *inputs: Tensor) -> Any:
         ctx.kernel, ctx.call, ctx.route = kernel, call, ops.Route(kernel.backend)
         ctx.save_for_backward(*inputs)
         return tuple(ops.evaluate(ctx.route, register(kernel.radial.forward()), call._replace(inputs=list(inputs))))

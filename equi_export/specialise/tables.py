@@ -21,6 +21,7 @@ from equi_export.polynomial.weights import ColumnOrder
 from equi_export.specialise.graph import Target
 from equi_export.specialise.knots import TOLERANCE, ZONE, Intervals, Knots, Progress
 from equi_export.specialise.last_layer import without_last_layers
+from equi_export.specialise.packing import packed
 from equi_export.specialise.pairs import Pairs
 from equi_export.specialise.probe import run_widened, widened_copy
 from equi_export.specialise.sharing import traced_with_slopes
@@ -42,7 +43,8 @@ class Tables(torch.nn.Module):
         hidden, last_layers = without_last_layers(part, target)
         matrices = [None if x is None else x[:, layout.columns] for x, layout in zip(last_layers, layouts)]
         functions = functools.partial(pairs.with_slopes, functools.partial(run_widened, hidden))
-        knots = Knots(functions, matrices, pairs.ends.shape[1], pairs.cutoff, progress)
+        is_packed = any(layout.is_packed for layout in layouts)
+        knots = Knots(functions, matrices, pairs.ends.shape[1], pairs.cutoff, is_packed, progress)
         intervals = knots.intervals
         self.pairs, self.zones, self.shortest = pairs, knots.zones, knots.shortest
         self.starts, self.counts, self.middles = map(torch.nn.Buffer, (knots.starts, knots.counts, intervals.middles))
@@ -98,7 +100,7 @@ class _StoredRows(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.tables = torch.nn.ParameterList(
-            (_Columns(layout)(x) if matrix is None else (x @ matrix).flatten(1)[:, _order(layout)]).to(dtype)
+            _Plain(matrix, layout, torch.float64)(x).to(dtype)
             for x, matrix, layout, dtype in zip(quintics, matrices, layouts, dtypes)
         ).requires_grad_(False)
 
@@ -120,7 +122,9 @@ class _ComputedRows(torch.nn.Module):
         self.functions, self.dtypes = functions, dtypes
         self.pairs, self.middles, self.radii = map(torch.nn.Buffer, intervals)
         self.last_layers = torch.nn.ModuleList(
-            _Columns(layout) if matrix is None else _Product(matrix, layout, dtype, target)
+            _Product(matrix, layout, dtype, target)
+            if matrix is not None and target.lanes(dtype)
+            else _Plain(matrix, layout, dtype)
             for matrix, layout, dtype in zip(matrices, layouts, dtypes)
         )
 
@@ -151,12 +155,15 @@ class _Product(torch.nn.Module):
         return self.product(quintics.flatten(1), None)
 
 
-class _Columns(torch.nn.Module):
-    """Makes a table's rows from the quintics of the function itself."""
+class _Plain(torch.nn.Module):
+    """Makes a table's rows in plain ops, from the quintics of hidden values or, with no matrix, of the function."""
 
-    def __init__(self, layout: ColumnOrder) -> None:
+    def __init__(self, matrix: Tensor | None, layout: ColumnOrder, dtype: torch.dtype) -> None:
         super().__init__()
+        self.matrix = None if matrix is None else torch.nn.Buffer(matrix.to(dtype))
         self.columns, self.order = torch.nn.Buffer(torch.tensor(layout.columns)), torch.nn.Buffer(_order(layout))
+        self.is_packed = layout.is_packed
 
     def forward(self, quintics: Tensor) -> Tensor:
-        return quintics.index_select(2, self.columns).flatten(1).index_select(1, self.order)
+        wide = quintics.index_select(2, self.columns) if self.matrix is None else quintics @ self.matrix
+        return (packed(wide) if self.is_packed else wide).flatten(1).index_select(1, self.order)

@@ -14,6 +14,8 @@ _KEPT = {"empty", "empty_strided", "resize_", "set_", "is_set_to", "record_strea
 _WAITING = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2", "unique_dim", "bincount"}
 # These take indices from the host.
 _INDEXING = {"index", "_index_put_impl_"}
+# These round their matrices to 11 bits if the process allows TF32.
+_CUBLAS = {"mm", "bmm", "addmm", "baddbmm"}
 
 
 def _on_host(x):
@@ -66,6 +68,8 @@ def _on_cpu(op):
             else x
             for x, kind in zip(args, op._schema.arguments)
         ]
+        if op._opname in _CUBLAS and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            args[-2:] = [(x.view(torch.int32) & -0x2000).view(x.dtype) if x.itemsize == 4 else x for x in args[-2:]]
         # A CPU kernel may resize its output, which memory that it does not own rules out.
         for name in (argument.name for argument in op._schema.arguments if argument.is_out):
             if torch.is_tensor(kwargs[name]) and not kwargs[name].numel():

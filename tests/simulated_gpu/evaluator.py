@@ -17,6 +17,7 @@ from tests.simulated_gpu import runtime
 
 _PROGRAMS_AT_A_TIME = 1024
 most_trips = math.inf  # of a while loop
+tally = None  # if it is a Counter, it gets how often programs enter each region, and the bytes that each load reads
 
 
 def _unsigned(x):
@@ -102,6 +103,8 @@ class _Programs:
         """Returns the operands of the region's terminator."""
         outer, self.active = self.active, self.active if active is None else active
         self.values.update(zip(region.parameters, arguments))
+        if tally is not None:
+            tally[region] += int(self.active.sum())
         results = []
         for op in region.operations:
             results = self._evaluate(op, [self.values[name] for name in op.operands])
@@ -155,6 +158,12 @@ class _Programs:
         return x.reshape(len(x), *op.types[-1].shape)
 
     op_expand_dims = op_reshape
+
+    def op_split(self, op, x):
+        return [x[..., 0], x[..., 1]]
+
+    def op_gather(self, op, x, places):
+        return np.take_along_axis(x, places, 1 + int(op.attribute("axis")))
 
     def op_trans(self, op, x):
         return x.transpose(0, *(1 + int(axis) for axis in re.search(r"i32: (.*?)>", op.text)[1].split(",")))
@@ -218,6 +227,9 @@ class _Programs:
         if other is not None:
             values[...] = other
         values[live] = memory[places]
+        if tally is not None and len(places):  # threads of a program share a read of one address, as in the first
+            of_first = places[: live[np.unravel_index(live.argmax(), live.shape)[0]].sum()]
+            tally[op] += dtype.itemsize * len(places) * len(np.unique(of_first)) // len(of_first)
         return values
 
     def op_store(self, op, pointers, values, mask=True):
@@ -237,7 +249,7 @@ class _Programs:
 
     def op_if(self, op, condition):
         sides = (self.active & condition, self.active & ~condition)
-        results = [self.run(region, active=side) for region, side in zip(op.regions, sides)]
+        results = [self.run(region, active=side) for region, side in zip(op.regions, sides) if op.results or side.any()]
         return [_chosen(condition, *pair) for pair in zip(*results)] if op.results else []
 
     def op_for(self, op, counter, end, step, *carried):

@@ -3,8 +3,10 @@
 import ctypes
 import functools
 import hashlib
+import json
 import math
 import os
+import threading
 import traceback
 import types
 from pathlib import Path
@@ -19,23 +21,30 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.backends.nvidia import driver
 from triton.runtime.cache import get_cache_manager
 
-from tests.simulated_gpu import evaluator, runtime, ttir
+from tests.simulated_gpu import evaluator, runtime, sass, ttir
 
 _LAUNCH_FAILED = 719  # CUDA's code for it
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+_REAL_TUNER = {name: getattr(CachingAutotuner, name) for name in ("__init__", "autotune_to_one_config")}
 
 
-def _source_file(cubin):
-    """Where the IR of a compiled kernel is kept, for any process that loads a package with that cubin."""
-    return runtime.FOLDER / "kernels" / f"{hashlib.sha256(cubin).hexdigest()}.ttir"
+def _kept_file(cubin):
+    """Where Triton's record of a compiled kernel is kept, for any process that loads a package with that cubin."""
+    return runtime.FOLDER / "kernels" / f"{hashlib.sha256(cubin).hexdigest()}.json"
 
 
 @functools.cache
 def kernel_of(cubin):
-    return ttir.parse(_source_file(cubin).read_text())
+    kept = json.loads(_kept_file(cubin).read_text())
+    kernel = ttir.parse(kept["ir"])
+    kernel.cubin, kernel.warps, kernel.shared_bytes = cubin, kept["warps"], kept["shared_bytes"]
+    return kernel
 
 
 def _launch(kernel, grid, arguments):
     runtime.check_context()
+    if any(size > most for size, most in zip(grid, _LARGEST_GRID)):
+        raise RuntimeError(f"CUDA error: invalid argument: {kernel.name} has a grid of {grid}")
     for activity in runtime.RECORDINGS:
         activity.triton_launches.append((kernel, arguments))
     evaluator.run(kernel, grid, arguments)
@@ -48,8 +57,9 @@ class _Launcher:
             next(Path(path).read_bytes() for name, path in files.items() if name.endswith(suffix))
             for suffix in (".cubin", ".ttir")
         )
-        (partial := runtime.FOLDER / f"{os.getpid()}.partial").write_bytes(code)
-        partial.replace(_source_file(cubin))
+        kept = {"ir": code.decode(), "warps": metadata.num_warps, "shared_bytes": metadata.shared}
+        (partial := runtime.FOLDER / f"{threading.get_native_id()}.partial").write_text(json.dumps(kept))
+        partial.replace(_kept_file(cubin))
         self.kernel, self.kinds = kernel_of(cubin), list(source.signature.values())
 
     def __call__(self, x, y, z, _stream, _function, _packed, _metadata, _enter_hook, _exit_hook, *arguments):
@@ -74,12 +84,18 @@ def _launch_from_package(path, x, y, z, pointers):
     return 0
 
 
+def _load_binary(_name, cubin, *_):
+    """Return a module, a function, its registers, its words of stack, and the most threads that it can have."""
+    usage = sass.usage_of(cubin)
+    return 1, 1, usage["registers"], usage["spilled_bytes"] // 4, 1024
+
+
 class _Driver(driver.CudaDriver):
     def __init__(self):
         driver.GPUDriver.__init__(self)
         self.launcher_cls = _Launcher
         self.utils = types.SimpleNamespace(
-            load_binary=lambda *_: (1, 1, 32, 0, 1024),  # module, function, registers, spills, most threads
+            load_binary=_load_binary,
             unload_module=lambda _: None,
             get_device_properties=lambda _: {"max_shared_mem": 227 << 10, "multiprocessor_count": 132},
         )
@@ -112,6 +128,11 @@ def _with_short_loops(run):
     return shortened
 
 
+def as_on_a_real_gpu():
+    """Within the block, Inductor compiles every configuration of a kernel and times them."""
+    return mock.patch.multiple(CachingAutotuner, **_REAL_TUNER)
+
+
 def take_over_launches():
     (runtime.FOLDER / "kernels").mkdir(exist_ok=True)
     triton.runtime.driver.set_active(_Driver())
@@ -120,7 +141,9 @@ def take_over_launches():
     # Inductor's choices by timing would mean nothing here, and its own launcher would go round Triton's driver.
     CachingAutotuner.autotune_to_one_config = _keep_first_configuration
     CachingAutotuner.__init__ = _with_lightest_configuration(CachingAutotuner.__init__)
-    config.shape_padding = config.use_static_cuda_launcher = False
+    os.environ.setdefault("EQUI_EXPORT_TUNING_SECONDS", "0")
+    config.use_static_cuda_launcher = False
+    config.force_shape_pad = True  # a real GPU pads a product if that is faster, so here every one is padded
     config.compile_threads = 1
     launch_all = PythonWrapperCodegen.generate_and_run_autotune_block
     PythonWrapperCodegen.generate_and_run_autotune_block = _with_short_loops(launch_all)

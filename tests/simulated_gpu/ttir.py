@@ -23,13 +23,13 @@ class Type:
         return np.dtype("int64") if self.is_pointer else self.element
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Region:
     parameters: list
     operations: list
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Operation:
     name: str
     results: list
@@ -37,6 +37,7 @@ class Operation:
     text: str  # all that follows the name
     types: list  # those that end the line; the last is usually the result's
     regions: list
+    line: int = 0  # of the kernel's source; for an inlined function, that of its call
 
     def attribute(self, name):
         return re.search(rf'\b{name} = "?(\w+)', self.text)[1]
@@ -81,13 +82,21 @@ def _operation(line):
     return operation
 
 
+def _source_line(line, locations):
+    """A location names a place, or refers to others. The last of those is the outermost."""
+    while found := re.findall(r"#loc\d*", line):
+        line = locations[found[-1]]
+    return int((re.findall(r'":(\d+):\d+', line) or [0])[0])
+
+
 def parse(text):
-    lines = [_LOCATION.sub("", line).strip() for line in text.splitlines() if not line.startswith("#loc")]
-    _, header, *lines = filter(None, lines)
+    locations = dict(re.findall(r"(?m)^(#loc\d*) = (.*)", text))
+    located = [line for line in text.splitlines() if line.strip() and not line.startswith("#loc")]
+    _, header, *lines = (_LOCATION.sub("", line).strip() for line in located)
     parameters = re.findall(r"(%[\w.$-]+): (\S+?)(?: \{(.*?)\})?[,)]", header)
     body = Region([name for name, _, _ in parameters], [])
     enclosing = [Operation("tt.func", [], [], header, [], [body])]
-    for line in lines[:-2]:
+    for line, with_location in zip(lines[:-2], located[2:]):
         regions = enclosing[-1].regions
         if line.startswith("^"):
             regions[-1].parameters = _VALUE.findall(line)
@@ -97,6 +106,7 @@ def parse(text):
             enclosing.pop()
         else:
             regions[-1].operations.append(operation := _operation(line))
+            operation.line = _source_line(with_location, locations)
             enclosing += [operation] * bool(operation.regions)
     alignments = [int((re.findall(r"divisibility = (\d+)", attributes) or [1])[0]) for _, _, attributes in parameters]
     return Function(re.search(r"@(\w+)", header)[1], [_types(kind)[0] for _, kind, _ in parameters], alignments, body)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 from importlib import resources
 
-from equi_export.kernels.arithmetic import Varies, emit
+from equi_export.kernels.arithmetic import Emitter, Varies
 from equi_export.kernels.cpp import streaming
 from equi_export.kernels.schedule import Pass, Problem, Schedule, schedule
 from equi_export.polynomial.form import PER_ROW, SHARED, Slot
@@ -63,7 +63,7 @@ def render(problem: Problem) -> str:
             f"const Operand operands[] = {{{operands}}};",
             "}",
             f'extern "C" const equi_export::Kernel {symbol(problem)} = ',
-            f"{{sizeof(T), {counts}, operands, {plan.group}, {_table_addressing(problem)}, {work}, run}};",
+            f"{{sizeof(T), {counts}, operands, {plan.group}, {problem.table_addressing}, {work}, run}};",
         ]
     )
 
@@ -74,13 +74,6 @@ def _scheduling(problem: Problem, plan: Schedule) -> str:
     # Where held sums already fill the 16 registers of AVX2, GCC's new order only spills more of them.
     holds_sums = any(one.held for passes in plan.passes.values() for one in passes)
     return f"#if {_HAS_32_REGISTERS}\n{_SCHEDULING}\n#endif" if holds_sums else _SCHEDULING
-
-
-def _table_addressing(problem: Problem) -> int:
-    defined = problem.polynomial.definitions
-    read = {slot.operand for _, products in defined for factors in products for slot in factors if slot.operand >= 0}
-    widest = max(sorted(read), key=problem.polynomial.input_sizes.__getitem__, default=None)
-    return problem.addressing[widest] if widest is not None and problem.convolves else PER_ROW
 
 
 def _block_rows(problem: Problem, plan: Schedule) -> int:
@@ -168,13 +161,14 @@ class _CppPass:
 
     def lines(self, prefetches: list[str]) -> list[str]:
         has_channels = self.terms[0][0].channels > 1
-        body = emit(self.terms, self, self.problem.polynomial.definitions, self if has_channels else None)
+        emitter = Emitter(self, self.problem.polynomial.definitions, self if has_channels else None)
+        emitter.add(self.terms)
         return [
             "{",
             *(f"const T* x{i} = in{i}[0];" for i in sorted(self.steady)),
             *(f"const V steady{i} = {expression};" for i, expression in enumerate(self.vectors)),
             *(f"V {name}{{}};" for name in self.held.values()),
-            *_each_row(self.problem, [*prefetches, *body]),
+            *_each_row(self.problem, [*prefetches, *emitter.lines]),
             *(f"lanes.add<{s.stride}>(out{s.operand}[0], {s.offset}, {name});" for s, name in self.held.items()),
             "}",
         ]

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from equi_export.kernels.call import Call
 from equi_export.kernels.problems import check_operands, problem_of
-from equi_export.kernels.registry import restricted_name
+from equi_export.kernels.registry import lookup, restricted_name
 from equi_export.kernels.triton.block_plan import Tiles
 from equi_export.kernels.triton.grouping import RowIndex, shared_row_index
-from equi_export.kernels.triton.plan import Launch, Plan, Write, choose_groups, plan
+from equi_export.kernels.triton.passes import PLAINEST_FORM, Form
+from equi_export.kernels.triton.plan import Plan, Write, choose_groups, plan, visits_in_order
 from equi_export.kernels.triton.render import render
 from equi_export.kernels.triton.source import define, interpreting
 from equi_export.polynomial.form import PER_ROW
@@ -24,10 +25,31 @@ hush_absent_triton()
 
 
 @functools.cache
-def _kernel(name: str, addressing: tuple[int, ...], dtype: torch.dtype, group: int, launch: Launch) -> tuple[Any, Plan]:
+def kernel_of(name: str, addressing: tuple[int, ...], dtype: torch.dtype, group: int, form: Form) -> tuple[Any, Plan]:
     problem = problem_of(name, addressing, dtype)
-    planned = plan(problem, group, launch)
+    planned = plan(problem, group, form)
     return define(*render(problem, planned)), planned
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    plan: Plan
+    grid: tuple[int, int]
+    arguments: list[Any]
+    buffers: list[Tensor]  # those of the arguments that it writes
+
+
+def prepare_launch(name: str, call: Call, group: int, tour: Sequence[Tensor], form: Form) -> Launch:
+    kernel, planned = kernel_of(name, tuple(call.addressing), call.inputs[0].dtype, group, form)
+    bounds = _bounds(call)
+    programs = (call.rows + planned.run_rows - 1) // planned.run_rows if group == PER_ROW else bounds[group]
+    buffers = []
+    for output, count, size in zip(planned.outputs, call.output_rows, lookup(name).output_sizes):
+        allocate = call.inputs[0].new_empty if output.complete else call.inputs[0].new_zeros
+        buffers.append(allocate(programs if output.write is Write.EACH_PROGRAM else count, output.layers * size))
+    tensors = [*call.inputs, *buffers, *(call.indices[k] for k in bounds if group == PER_ROW), *tour]
+    arguments = [*(x.contiguous() for x in tensors), *bounds.values(), call.rows]
+    return Launch(kernel, planned, (programs, planned.blocks), arguments, buffers)
 
 
 @torch.library.triton_op("equi_export::triton_polynomial", mutates_args=())
@@ -39,24 +61,16 @@ def triton_polynomial(
     rows: int,
     output_rows: list[int],
     group: int,
-    order: Tensor | None,
-    starts: Tensor | None,
+    tour: list[Tensor],
+    form: list[int],
 ) -> list[Tensor]:
-    """Unless `group` is PER_ROW, `order` and `starts` are `RowIndex.grouped()` of that index."""
+    """`tour` has the `visits` and `spans` of the group's `RowIndex`. Without a group, it may have an `order`."""
     call = Call(addressing, inputs, indices, rows, output_rows)
     check_operands(name, call)
-    kernel, planned = _kernel(name, tuple(addressing), inputs[0].dtype, group, Launch.from_environment())
-    bounds = _bounds(call)
-    programs = (rows + planned.run_rows - 1) // planned.run_rows if group == PER_ROW else bounds[group]
-    buffers = []
-    sizes = problem_of(name, addressing, inputs[0].dtype).polynomial.output_sizes
-    for output, count, size in zip(planned.outputs, output_rows, sizes):
-        allocate = inputs[0].new_empty if output.complete else inputs[0].new_zeros
-        buffers.append(allocate(programs if output.write is Write.EACH_PROGRAM else count, output.layers * size))
-    tensors = [*inputs, *buffers, *(indices[k] for k in bounds), *(x for x in (order, starts) if x is not None)]
-    _launch(kernel, (programs, planned.channel_blocks), tensors, *bounds.values(), rows, num_warps=planned.warps)
+    launch = prepare_launch(name, call, group, tour, Form(*form))
+    _launch(launch.kernel, launch.grid, *launch.arguments, num_warps=launch.plan.warps)
     results = []
-    for buffer, output, size in zip(buffers, planned.outputs, sizes):
+    for buffer, output, size in zip(launch.buffers, launch.plan.outputs, lookup(name).output_sizes):
         if output.layers > 1:
             buffer = buffer.unflatten(1, (output.layers, size)).sum(1)
         results.append(buffer.sum(0, keepdim=True) if output.write is Write.EACH_PROGRAM else buffer)
@@ -70,30 +84,23 @@ def triton_multiply_blocks(
     """`tiles` are the `Tiles` of a block matrix. `grouping` is the `sort` of the rows' classes, if they differ."""
     from equi_export.kernels.triton.block_kernel import multiply_blocks
 
-    (rows, input_size), (_, depth, width) = x.shape, tiles[0].shape
-    y, tile_rows = x.new_empty(rows, output_size), 256 // x.element_size()
-    grid = ((rows + tile_rows - 1) // tile_rows, Tiles(*tiles).writes.shape[0])
+    (rows, input_size), (weights, reads, writes, *_) = x.shape, Tiles(*tiles)
+    (width, depth), tile_rows = weights.shape[2:], 256 // x.element_size()
+    y, grid = x.new_empty(rows, output_size), ((rows + tile_rows - 1) // tile_rows, writes.shape[0])
     sizes = {"INPUT_SIZE": input_size, "OUTPUT_SIZE": output_size, "ROWS": tile_rows, "DEPTH": depth, "WIDTH": width}
+    sizes |= {"READ_RUN": depth // reads.shape[1], "WRITE_RUN": width // writes.shape[1], "CLASSES": classes}
     unread = tiles[-2:]  # in the place of a grouping
-    _launch(
-        multiply_blocks,
-        grid,
-        [x, y, *tiles, *(grouping or unread)],
-        rows,
-        CLASSES=classes,
-        num_warps=tile_rows // 8,
-        **sizes,
-    )
+    _launch(multiply_blocks, grid, x.contiguous(), y, *tiles, *(grouping or unread), rows, num_warps=4, **sizes)
     return y
 
 
-def _launch(kernel: Any, grid: tuple[int, int], tensors: Sequence[Tensor], *numbers: int, **options: int) -> None:
-    if interpreting() and is_fake(tensors[0]):  # the interpreter would read their data
+def _launch(kernel: Any, grid: tuple[int, int], first: Tensor, *arguments: Any, **options: int) -> None:
+    if interpreting() and is_fake(first):  # the interpreter would read its data
         return
     launcher = kernel if interpreting() else torch.library.wrap_triton(kernel)
     # Triton launches on the current device, whichever holds the tensors.
-    with torch.cuda.device(tensors[0].get_device() if type(tensors[0]) is Tensor else -1):
-        launcher[grid](*(x.contiguous() for x in tensors), *numbers, **options)
+    with torch.cuda.device(first.get_device() if type(first) is Tensor else -1):
+        launcher[grid](first, *arguments, **options)
 
 
 def _bounds(call: Call) -> dict[int, int]:
@@ -102,20 +109,21 @@ def _bounds(call: Call) -> dict[int, int]:
     return {k: counts[k] for k in sorted(counts) if k >= 0}
 
 
+# For each launch: its polynomial, its group, the outputs that it computes, and whether it visits its rows in order.
+_Parts = tuple[tuple[str, int, tuple[int, ...], bool], ...]
+
+
 @torch.compiler.assume_constant_result
-def _launches(
-    name: str, addressing: tuple[int, ...], deterministic: bool
-) -> tuple[tuple[str, int, tuple[int, ...]], ...]:
-    return _cached_launches(name, addressing, deterministic)
+def _parts(name: str, addressing: tuple[int, ...], deterministic: bool) -> _Parts:
+    return _cached_parts(name, addressing, deterministic)
 
 
 @functools.cache
-def _cached_launches(
-    name: str, addressing: tuple[int, ...], deterministic: bool
-) -> tuple[tuple[str, int, tuple[int, ...]], ...]:
-    groups = choose_groups(problem_of(name, addressing, torch.float32), deterministic)
+def _cached_parts(name: str, addressing: tuple[int, ...], deterministic: bool) -> _Parts:
+    groups = choose_groups(problem := problem_of(name, addressing, torch.float32), deterministic)
     return tuple(
-        (restricted_name(name, kept) if len(groups) > 1 else name, group, tuple(kept)) for group, kept in groups
+        (restricted_name(name, kept) if len(groups) > 1 else name, group, tuple(kept), visits_in_order(problem, group))
+        for group, kept in groups
     )
 
 
@@ -129,13 +137,13 @@ def evaluate_triton(name: str, call: Call, known: dict[int, RowIndex], layer: in
             known[k] = shared_row_index(call.indices[k], bound, f"the index of {side}", layer)
     indices = [known[k].index if k in known else index for k, index in enumerate(call.indices)]
     outputs: dict[int, Tensor] = {}
-    for part, group, kept in _launches(name, tuple(call.addressing), torch.are_deterministic_algorithms_enabled()):
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    for part, group, kept, in_order in _parts(name, tuple(call.addressing), deterministic):
         addressing = call.addressing[:num_inputs] + [call.addressing[num_inputs + i] for i in kept]
-        order, starts = (None, None) if group == PER_ROW else known[group].grouped()
-        counts = [call.output_rows[i] for i in kept]
-        outputs.update(
-            zip(
-                kept, triton_polynomial(part, addressing, call.inputs, indices, call.rows, counts, group, order, starts)
-            )
-        )
+        others = [known[k] for k in sorted(known) if k != group and k in addressing]
+        tour = [others[0].order()] if in_order else []
+        if group != PER_ROW:
+            tour = [known[group].visits(others), known[group].spans()]
+        arguments = (addressing, call.inputs, indices, call.rows, [call.output_rows[i] for i in kept])
+        outputs.update(zip(kept, triton_polynomial(part, *arguments, group, tour, list(PLAINEST_FORM))))
     return [outputs[i] for i in range(len(outputs))]
