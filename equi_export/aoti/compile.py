@@ -21,7 +21,12 @@ from equi_export.aoti.cpu_arch import inductor_options
 from equi_export.aoti.native import NativeCode, accept
 from equi_export.package.errors import ExportError
 from equi_export.torch_private.core import pytree
-from equi_export.torch_private.inductor import HAS_LINE_TABLES_OPTION, PRECOMPILED_HEADERS, aoti_compile_and_package
+from equi_export.torch_private.inductor import (
+    HAS_LINE_TABLES_OPTION,
+    PRECOMPILED_HEADERS,
+    aoti_compile_and_package,
+    avoiding_spills,
+)
 from equi_export.torch_private.tracing import evaluate_size
 from equi_export.tracing.signature import Signature
 from equi_export.tracing.trace import OUTPUT_TYPES, Traced
@@ -120,9 +125,11 @@ def _compile(
     with torch.no_grad(), _on_link_path(folder), native.building(folder) as library, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
         program = torch.export.export(entry, args, kwargs, dynamic_shapes=dynamic)
-        archive = aoti_compile_and_package(
-            program, package_path=str(folder / "compiled.pt2"), inductor_configs=_options(native, library, folder)
-        )
+        # Tuning on made-up data could favour a configuration that spills registers.
+        with avoiding_spills() if native.is_potential else contextlib.nullcontext():
+            archive = aoti_compile_and_package(
+                program, package_path=str(folder / "compiled.pt2"), inductor_configs=_options(native, library, folder)
+            )
     return Path(archive), unproven_assumptions(program, traced.shapes, traced.bounds)
 
 
@@ -138,8 +145,6 @@ def _options(native: NativeCode, library: str, folder: Path) -> dict[str, Any]:
         "triton.mix_order_reduction": False,
         **inductor_options(native.arch, folder),
     }
-    if native.is_potential:  # tuning on made-up data could favour a configuration that spills registers
-        options["triton.spill_threshold"] = 0
     if HAS_LINE_TABLES_OPTION:
         options["aot_inductor.enable_line_tables"] = False
     # Precompiling torch's headers costs twice what it saves in one compile.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import tempfile
@@ -18,12 +19,16 @@ from torch import Tensor
 
 from equi_export.aoti.compile import compile_graph
 from equi_export.aoti.cpu_arch import check_cpu_arch
-from equi_export.aoti.fallback import hide_ops, hide_sorts_of_dynamic_size, keeping_whole, resolve_ops
+from equi_export.aoti.fallback import Op, hide_ops, hide_sorts_of_dynamic_size, keeping_whole, resolve_ops
 from equi_export.aoti.native import NativeCode
+from equi_export.aoti.products import keep_products_exact
+from equi_export.aoti.tuning import choose_forms
 from equi_export.exporting.describe import describe
 from equi_export.exporting.first_run import checked_package
 from equi_export.exporting.reach import settle_reach
+from equi_export.exporting.source import full_precision
 from equi_export.exporting.subject import Subject, prepare, too_old
+from equi_export.exporting.typical import typical_inputs
 from equi_export.exporting.unfused import unfused_share
 from equi_export.exporting.workspace import workspace
 from equi_export.kernels import selection
@@ -40,7 +45,7 @@ from equi_export.specialise.energy import specialise
 from equi_export.specialise.graph import Target
 from equi_export.torch_private.inductor import probing_the_compiler, quiet_about_fallbacks
 from equi_export.tracing.rewrites import simplify
-from equi_export.tracing.trace import trace
+from equi_export.tracing.trace import Traced, trace
 
 Progress = Callable[[str], object] | bool | None
 
@@ -109,13 +114,7 @@ def export(
             with selection.backend(backend), keeping_whole(fallbacks), _blaming_a_broken_source(subject):
                 module, of_kind = specialised(subject, target, tabulate, stage)
                 traced = trace(module, subject.signature, subject.axes)
-            simplify(traced.graph)
-            of_build: Manifest = {
-                "unfused_share": unfused_share(traced),
-                "fallback_ops": hide_ops(traced.graph, fallbacks),
-                **requirements(subject.device, cpu_arch),
-            }
-            hide_sorts_of_dynamic_size(traced.graph)
+            of_build = _made_ready(traced, subject, fallbacks, stage) | requirements(subject.device, cpu_arch)
 
             stage("compiling the package")
             native = NativeCode(traced.graph, subject.device.type, cpu_arch, subject.adapter is not None)
@@ -167,6 +166,19 @@ def specialised(
     }
 
 
+def _made_ready(
+    traced: Traced, subject: Subject, fallbacks: Sequence[Op], progress: Callable[[str], object]
+) -> Manifest:
+    """Make the last changes to the graph before Inductor gets it, and return what the manifest says of them."""
+    simplify(traced.graph)
+    facts: Manifest = {"unfused_share": unfused_share(traced), "fallback_ops": hide_ops(traced.graph, fallbacks)}
+    if subject.device.type == "cuda":
+        facts["kernel_forms"] = choose_forms(traced.graph, functools.partial(typical_inputs, subject), progress)
+        keep_products_exact(traced.graph)
+    hide_sorts_of_dynamic_size(traced.graph)
+    return facts
+
+
 @contextlib.contextmanager
 def _blaming_a_broken_source(subject: Subject) -> Iterator[None]:
     """A model that was saved by a much older release of its library opens, and then lacks what today's code needs."""
@@ -197,12 +209,13 @@ def _checked_destination(path: str | os.PathLike[str]) -> Path:
 
 @contextlib.contextmanager
 def _isolated() -> Iterator[None]:
-    """Leave the caller's random state alone, and trace gradients whatever their grad mode."""
+    """Leave the caller's random state alone, and do not depend on their grad mode or their precision of products."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with (
         torch.random.fork_rng(devices=devices),
         torch.inference_mode(False),
         torch.no_grad(),
+        full_precision(),
         without_script_warnings(),
     ):
         yield

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class SourceModel:
         args, kwargs = moved((args, kwargs), self.device, self.dtype if cast else None)
         # Any drop-ins of ours in it must not run the very kernels that are being checked.
         # TorchScript would optimise e3nn's layers after a first call, and some MACE models fail from then on.
-        with backend("aten"), torch.enable_grad(), torch.jit.optimized_execution(False):
+        with backend("aten"), torch.enable_grad(), full_precision(), torch.jit.optimized_execution(False):
             return function(self.copy, *args, **kwargs)
 
     def identity(self) -> Source:
@@ -42,6 +43,28 @@ class SourceModel:
                 digest.update(x.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
         kind = type(self.original)
         return {"name": f"{kind.__module__}.{kind.__qualname__}", "sha256": digest.hexdigest()}
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Multiply float32 matrices in float32, even if the process has allowed TF32 or bfloat16.
+
+    torch has an old setting for all backends and a new one for each, and refuses to read them where they disagree.
+    """
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    of_each = [one.fp32_precision for one in backends]
+    for one in backends:
+        one.fp32_precision = "ieee"
+    of_all = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(of_all)
+        for one, precision in zip(backends, of_each):
+            one.fp32_precision = "none"  # which follows `torch.backends.fp32_precision`, as it may have before
+            if one.fp32_precision != precision:
+                one.fp32_precision = precision
 
 
 def moved(tree: Any, device: torch.device, dtype: torch.dtype | None) -> Any:

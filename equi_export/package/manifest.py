@@ -27,6 +27,19 @@ class TableFacts(TypedDict):
     slope_error: float
 
 
+class FormFacts(TypedDict, total=False):
+    registers: int
+    spilled_bytes: int
+    microseconds: float
+
+
+class KernelChoice(TypedDict):
+    kernel: str
+    form: str
+    chosen_by: Literal["time", "count"]
+    tried: dict[str, FormFacts]
+
+
 class Verification(TypedDict):
     errors: dict[str, float]
     shapes: list[list[list[int]]]
@@ -81,6 +94,7 @@ class Manifest(TypedDict, total=False):
     # How it was built.
     backends: dict[str, str]
     fallback_ops: dict[str, int]
+    kernel_forms: list[KernelChoice]  # of a CUDA package
     unfused_share: float
     verified: Verification | None
 

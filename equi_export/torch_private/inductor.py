@@ -16,6 +16,7 @@ from torch._inductor.codecache import _HEADER_DIR
 from torch._inductor.cpp_builder import CppBuilder
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.virtualized import V
 from torch.export.exported_program import _override_composite_implicit_decomp
 
@@ -47,6 +48,20 @@ def before_linking(library: str, action: Callable[[], object]) -> contextlib.Abs
         build(builder)
 
     return mock.patch.object(CppBuilder, "build", act_and_build)
+
+
+def avoiding_spills() -> contextlib.AbstractContextManager[Any]:
+    """Within the block, Inductor times only those configurations of a GPU kernel that spill the least.
+
+    Its own option is one limit for all kernels. But a sine always takes some stack, and past the limit none is timed.
+    """
+    time_all = CachingAutotuner.benchmark_all_configs
+
+    def time_the_leanest(tuner: CachingAutotuner, *args: Any, **kwargs: Any) -> Any:
+        tuner.inductor_meta["spill_threshold"] = min(launcher.n_spills or 0 for launcher in tuner.launchers)
+        return time_all(tuner, *args, **kwargs)
+
+    return mock.patch.object(CachingAutotuner, "benchmark_all_configs", time_the_leanest)
 
 
 @contextlib.contextmanager

@@ -9,14 +9,15 @@ import torch
 from ase import Atoms
 
 import equi_export
-from benchmarks import gpu_check
+from benchmarks import gpu_check, gpu_cost
 from benchmarks.workloads import mace_calculator, perovskite
 from equi_export import cli
 from equi_export.ase import Calculator
 from equi_export.specialise import tables
 from tests.gpu_support import (
     ON_A_GPU,
-    cubins_of,
+    allowing_tf32,
+    check_compile_and_run,
     further_export,
     narrow_offsets,
     recording,
@@ -55,7 +56,9 @@ def test_energy_forces_and_stress_match(kind, cuda_package):
 
 def test_charge_and_spin_match_with_tables_that_each_call_computes(mace, monkeypatch):
     monkeypatch.setattr(tables, "MAX_STORED_BYTES", 0)
-    ours = Calculator(mace("omol"), device="cuda", tabulate=True, elements=["H", "O"])
+    with allowing_tf32():  # which must change neither the tables nor what the package is verified against
+        ours = Calculator(mace("omol"), device="cuda", tabulate=True, elements=["H", "O"])
+        assert torch.get_float32_matmul_precision() == "high"
     reference, atoms = mace_calculator(mace("omol")), water()
     for state in ({"charge": 1, "spin": 2}, {"charge": -2}):
         atoms.info.update(state)
@@ -65,6 +68,13 @@ def test_charge_and_spin_match_with_tables_that_each_call_computes(mace, monkeyp
     with pytest.raises(ValueError, match="from -5 to 5"):
         ours.get_forces(atoms)
     assert ours.get_potential_energy(Atoms()) == 0
+
+
+@further_export
+def test_compile_and_run_label_a_file_as_the_source_does(tmp_path):
+    """The main job, through the two commands."""
+    torch.save(source("mpa0", "toy"), model := tmp_path / "mace.model")
+    check_compile_and_run(model, mace_calculator(source("mpa0", "toy")), tmp_path)
 
 
 def test_a_system_past_32767_edges_matches(cuda_package):
@@ -144,7 +154,7 @@ def test_a_call_of_the_full_size_package_is_lean(cuda_package):
     with recording() as activity:
         package(*inputs)
     assert len(activity.triton_launches) <= 50, [kernel.name for kernel, _ in activity.triton_launches]
-    assert set(activity.aten_launches) <= {"sort", "mm", "addmm"}
+    assert set(activity.aten_launches) <= {"sort"}
     assert activity.waits == 0
 
 
@@ -155,13 +165,26 @@ def test_no_offset_can_overflow(kind, cuda_package):
     assert narrow_offsets(equi_export.load(cuda_package(*kind)), few, many) == []
 
 
-@pytest.mark.parametrize("by_inductor", [False, True])
-def test_the_full_size_kernels_spill_no_registers(by_inductor, cuda_package):
-    from benchmarks.registers import usage_of
+@simulated_only
+def test_the_full_size_kernels_stay_within_their_counts(cuda_package):
+    package = equi_export.load(cuda_package(*FULL_SIZE))
+    cost = gpu_cost.cost_of(package, channels=128)
+    convolutions = [row for row in cost["kernels"] if "convolution" in row["kernel"]]
+    # The least is one product for each term, and for each coefficient of a table.
+    assert 400 < cost["instructions_per_edge"] <= 950
+    assert cost["instructions_per_skin_edge"] < cost["instructions_per_edge"] / 12
+    assert cost["table_bytes_per_edge"] == 2 * 14 * 128 * 16  # both ways, for each path and channel
+    assert cost["spilled_bytes"] == 0
+    assert min(row["warps_an_sm"] for row in convolutions) >= 12
+    assert [row["kernel"] for row in convolutions] == [choice["kernel"] for choice in package.manifest["kernel_forms"]]
+    assert {row["tensor_cores"] for row in cost["kernels"] if row["kernel"] == "multiply_blocks"} == {True}
 
-    usages = [usage_of(code) for code in cubins_of(cuda_package(*FULL_SIZE)) if (b"_fused_" in code) == by_inductor]
-    assert len(usages) > 5
-    assert [usage for usage in usages if usage["spilled_bytes"]] == []
+
+@pytest.mark.parametrize("tabulate", [False, True])
+def test_a_package_gives_the_same_results_if_the_process_allows_tf32(tabulate, cuda_package):
+    expected = properties(Calculator(cuda_package(tabulate=tabulate)), perovskite(1))
+    with allowing_tf32():
+        assert_matches(properties(Calculator(cuda_package(tabulate=tabulate)), perovskite(1)), expected, 2e-6)
 
 
 @simulated_only
