@@ -52,7 +52,9 @@ class Tables(torch.nn.Module):
 
         size = len(intervals.pairs) * sum(layout.size * dtype.itemsize for layout, dtype in zip(layouts, dtypes))
         self.rows: torch.nn.Module
-        if size <= MAX_STORED_BYTES:
+        # Packed tables have more rows, and on a GPU computing them adds a wait to each call.
+        is_stored = size <= MAX_STORED_BYTES * (2 if is_packed else 1)
+        if is_stored:
             self.rows = _StoredRows(intervals.quintics(functions), matrices, layouts, dtypes)
         else:
             in_float64 = traced_with_slopes(widened_copy(hidden), pairs, None, torch.float64, target)
@@ -63,7 +65,7 @@ class Tables(torch.nn.Module):
             "pairs": pairs.ends.shape[1],
             "intervals": int((intervals.radii > 0).sum()),
             "bytes": size,
-            "stored": size <= MAX_STORED_BYTES,
+            "stored": is_stored,
             "tolerance": TOLERANCE,
             "value_error": value_error,
             "slope_error": slope_error,
