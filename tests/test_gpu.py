@@ -42,13 +42,13 @@ def test_a_block_product_equals_the_whole_matrix(dtype, matrix, rows):
     assert_product_is_right(matrix, dtype, rows, "cuda")
 
 
-@pytest.mark.parametrize("tabulate", [False, True])
-def test_the_rewrites_serve_the_triton_kernels(tabulate):
-    model = Varied(RADIAL["ordered pair"][0])
+@pytest.mark.parametrize(("tabulate", "dtype"), [(False, torch.float32), (True, torch.float32), (True, torch.float64)])
+def test_the_rewrites_serve_the_triton_kernels(tabulate, dtype):
+    model = Varied(RADIAL["ordered pair"][0]).to(dtype)
     model.radial[-1].weight.data[8:16] = 0
     subject, manifest = frozen_subject(model, tabulate=tabulate, backend="triton")
     assert list(manifest["dropped"].values()) == ["1 of 3 paths"]
-    inputs = to_device(toy_graph(30))
+    inputs = subject.placed(toy_graph(30))
     assert_matches(subject.module(*inputs), subject.reference(*inputs), 2e-5)
 
 
