@@ -23,8 +23,8 @@ def add_command(commands: Any) -> None:
 def _build(options: argparse.Namespace) -> None:
     from equi_export.lammps.plugin import build_plugin
 
-    release = build_plugin(options.output, options.lammps, options.mpi_include)
-    print(f"wrote {options.output}, for LAMMPS of {release}")
+    version = build_plugin(options.output, options.lammps, options.mpi_include)
+    print(f"wrote {options.output}, for LAMMPS {version}")
     if options.output.name == "equi_export.so":
         print(
             "A Python script in its folder would import it in the place of equi_export: keep them apart, or rename it"

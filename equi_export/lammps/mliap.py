@@ -12,16 +12,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from equi_export.lammps.masses import are_out_of_order
 from equi_export.package import fields
 from equi_export.package.archive import read_manifest
-from equi_export.package.elements import SYMBOLS, atomic_number
+from equi_export.package.elements import SYMBOLS, atomic_number, symbols_of
 from equi_export.package.extra_inputs import extra_inputs_of
 from equi_export.package.inputs import check_values
 from equi_export.package.loader import Package, call_from_host, load_potential
 from equi_export.package.manifest import Manifest, is_local
 from equi_export.structures.shell import Shell
 
-_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+_LOCAL_RANKS = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "PALS_LOCAL_RANKID",
+    "PMI_LOCAL_RANK",
+    "SLURM_LOCALID",
+)
 _TALLIED_VIRIALS = 1 | 4 | 8  # of LAMMPS's vflag: all but the sum of r · f
 _GUARD = "equi_export_ghost_shell"
 
@@ -62,7 +70,7 @@ def attach(
 
     if "mliap_unified_couple" not in (*sys.builtin_module_names, *sys.modules):
         lammps.mliap.activate_mliappy(lmp)
-    __import__("mliap_unified_couple").load_from_python(_PairStyle(lmp, package, sorted(set(numbers)), skin, extras))
+    __import__("mliap_unified_couple").load_from_python(_PairStyle(lmp, package, numbers, skin, extras))
     reach = manifest["layers"] * manifest["cutoff"]
     lmp.commands_list(
         [
@@ -117,9 +125,10 @@ class _PairStyle:
     def __init__(
         self, lmp: Any, package: Package, numbers: Sequence[int], skin: float, extras: Sequence[torch.Tensor]
     ) -> None:
-        self.extras = extras
-        self.lmp, self.package, self.numbers = lmp, package, np.array(numbers, dtype=np.int64)
-        self.element_types = [SYMBOLS[z] for z in numbers]
+        self.extras, self.number_of_type = extras, numbers
+        self.lmp, self.package, self.numbers = lmp, package, np.unique(numbers)
+        self.element_types = [SYMBOLS[z] for z in self.numbers]
+        self.positions_at_rebuild = np.zeros((0, 3))
         self.shell = Shell(package.manifest["cutoff"], package.manifest["layers"], skin)
 
     def compute_descriptors(self, data: Any) -> None:
@@ -142,12 +151,32 @@ class _PairStyle:
             sys.stderr.flush()
             os._exit(1)
 
+    def _check_script(self, positions: np.ndarray) -> None:
+        """Refuse what would give wrong numbers. `positions` are those of the owned atoms."""
+        # To try a deletion, these fixes leave the atom in place and take it out of the group `all`.
+        if not (self.lmp.numpy.extract_atom("mask")[: len(positions)] & 1).all():
+            raise ValueError("attach cannot serve fix gcmc or fix charge/regulation. Use the plugin's pair style")
+        if self.lmp.extract_setting("neigh_ago") == 0:
+            self.positions_at_rebuild = positions.copy()
+            masses = self.lmp.numpy.extract_atom("mass")
+            if masses is not None and are_out_of_order(self.number_of_type, masses[1:]):
+                raise ValueError(
+                    f"attach was given the elements {symbols_of(self.number_of_type)} in another order than the "
+                    f"masses {masses[1:]}"
+                )
+        elif np.linalg.norm(positions - self.positions_at_rebuild, axis=1).max() > self.shell.skin / 2 + 1e-3:
+            raise ValueError(
+                "an atom has moved by more than half of attach's skin, and LAMMPS has not picked new ghost atoms. "
+                "Use `neigh_modify every 1 delay 0 once no`, and set the skin in attach alone"
+            )
+
     def _compute(self, data: Any) -> None:
         data.energy, owned = 0.0, self.lmp.extract_setting("nlocal")
         if not owned:
             return
         # Without atom IDs, which are then all 0, periodic images cannot be told from other atoms.
         positions, tags = (self.lmp.numpy.extract_atom(name)[: data.ntotal] for name in ("x", "id"))
+        self._check_script(positions[:owned])
         atoms, edge_index, ends, vectors = self.shell.graph(
             positions, tags if tags.all() else np.arange(len(tags)), owned
         )

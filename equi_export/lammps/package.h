@@ -1,12 +1,15 @@
 // SPDX-License-Identifier: MIT
 // A potential's package for a C++ host: its manifest, the checks that come before its code is loaded, and a call.
 // Every failure is a std::runtime_error whose text follows the package's name.
+#pragma once
+
 #include <ATen/ops/from_blob.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <c10/core/DeviceGuard.h>
+#include <dlfcn.h>
 #include <sys/utsname.h>
 
 #include <algorithm>
@@ -83,6 +86,24 @@ struct ExtraInput {
   }
 };
 
+// Such as "sm_90". The driver is asked by name, so that the plugin needs no CUDA toolkit to build.
+inline std::string gpu_architecture(int index) {
+  constexpr int MAJOR = 75, MINOR = 76;  // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  const auto ask = [&](const char* name, auto... arguments) {
+    const auto function = reinterpret_cast<int (*)(decltype(arguments)...)>(driver ? dlsym(driver, name) : nullptr);
+    if (!function) throw std::runtime_error("needs the CUDA driver, and libcuda.so.1 cannot be loaded");
+    if (const int code = function(arguments...))
+      throw std::runtime_error("cannot use GPU " + std::to_string(index) + ": " + name + " gave CUDA error " + std::to_string(code));
+  };
+  int gpu, major, minor;
+  ask("cuInit", 0u);
+  ask("cuDeviceGet", &gpu, index);
+  ask("cuDeviceGetAttribute", &major, MAJOR, gpu);
+  ask("cuDeviceGetAttribute", &minor, MINOR, gpu);
+  return "sm_" + std::to_string(major) + std::to_string(minor);
+}
+
 using Settings = std::map<std::string, std::vector<double>>;
 
 class Package {
@@ -90,11 +111,11 @@ class Package {
   double cutoff, shortest_edge = 0;
   std::set<int64_t> elements;
   int64_t widest_exchange = 0;  // in bytes for an atom
-  bool is_float64;
+  bool is_float64, needs_gpu;
 
-  // A CUDA package takes GPU number `local_rank`, modulo the GPUs of this machine.
-  Package(const std::string& path, int local_rank) {
-    read_manifest(path);
+  // Reads and checks the package. None of its code runs before `load`.
+  explicit Package(const std::string& path) : path(path) {
+    read_manifest();
     check_machine();
     cutoff = std::stod(word("cutoff"));
     is_float64 = word("dtype") == "float64";
@@ -102,10 +123,18 @@ class Package {
     for (const auto& bytes : field("exchanges")) widest_exchange = std::max<int64_t>(widest_exchange, std::stoll(bytes));
     const Words tables = field("tables");
     if (auto key = std::find(tables.begin(), tables.end(), "shortest"); key != tables.end()) shortest_edge = std::stod(key[1]);
-    if (word("device") == "cuda") {
+    needs_gpu = word("device") == "cuda";
+  }
+
+  // A CUDA package takes GPU number `rank_on_node`, modulo the GPUs of this machine.
+  void load(int rank_on_node) {
+    if (needs_gpu) {
       const int count = at::hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0;
       if (!count) throw std::runtime_error("needs a CUDA GPU, and torch finds none");
-      device = at::Device(at::kCUDA, local_rank % count);
+      const int index = rank_on_node % count;
+      if (const std::string found = gpu_architecture(index); found != word("gpu_architecture"))
+        refuse("was built for a GPU of architecture " + word("gpu_architecture") + ", and GPU " + std::to_string(index) + " is " + found);
+      device = at::Device(at::kCUDA, index);
     }
     const c10::DeviceGuard guard(device);
     loader = std::make_unique<torch::inductor::AOTIModelPackageLoader>(path, "model", false, 1, device.index());
@@ -150,6 +179,7 @@ class Package {
   }
 
  private:
+  std::string path;
   std::unordered_map<std::string, std::string> metadata;
   std::unique_ptr<torch::inductor::AOTIModelPackageLoader> loader;
   at::Device device = at::kCPU;
@@ -159,7 +189,7 @@ class Package {
   Words field(const std::string& name) const { return words_of(metadata.at("equi_export." + name)); }
   std::string word(const std::string& name) const { return field(name).at(0); }
 
-  void read_manifest(const std::string& path) {
+  void read_manifest() {
     const std::runtime_error damaged("is truncated, damaged or not a package of equi_export. Copy or export it again");
     const Seal seal = seal_of(path);
     if (seal == Seal::BROKEN) throw damaged;
@@ -178,8 +208,9 @@ class Package {
       throw std::runtime_error("has an op across which ranks cannot exchange features. Use equi_export.lammps.attach");
   }
 
+  static void refuse(const std::string& cause) { throw std::runtime_error(cause + ". Export it again on this machine"); }
+
   void check_machine() const {
-    const auto refuse = [](const std::string& cause) { throw std::runtime_error(cause + ". Export it again on this machine"); };
     const uint64_t abi = aoti_torch_abi_version();
     const std::string release = std::to_string(abi >> 56) + "." + std::to_string(abi >> 48 & 255) + ".";
     if (word("torch").rfind(release, 0)) refuse("was built with torch " + word("torch") + ", and the plugin has torch " + release + "x");

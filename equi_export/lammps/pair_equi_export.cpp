@@ -3,22 +3,20 @@
 // because it is compiled with LAMMPS's headers, which are under GPL-2.
 //
 // `pair_style equi_export`: each rank computes its own atoms, and the package exchanges their features between layers.
-#include "lammps/package.h"
-
 #include "aoti/host.h"
+#include "lammps/compatibility.h"
+#include "lammps/neighbours.h"
+#include "lammps/package.h"
+#include "lammps/placement.h"
+#include "lammps/script.h"
 
 #include "atom.h"
 #include "comm.h"
 #include "error.h"
 #include "force.h"
-#include "library.h"
 #include "memory.h"
-#include "neigh_list.h"
-#include "neighbor.h"
+#include "modify.h"
 #include "pair.h"
-#include "update.h"
-
-#include <torch/headeronly/version.h>
 
 #include <dlfcn.h>
 
@@ -26,18 +24,11 @@
 #include <cstring>
 
 using namespace LAMMPS_NS;
+using equi_export::NO_ELEMENT, equi_export::SYMBOLS;
 
 namespace {
 
 thread_local const equi_export::Host* active_host;
-
-const equi_export::Words SYMBOLS = equi_export::words_of(EQUI_SYMBOLS);
-
-int number_in_environment(std::initializer_list<const char*> names, int otherwise) {
-  for (const char* name : names)
-    if (const char* value = std::getenv(name); value && *value) return std::atoi(value);
-  return otherwise;
-}
 
 class PairEquiExport : public Pair {
  public:
@@ -74,10 +65,10 @@ class PairEquiExport : public Pair {
       memory->create(cutsq, types + 1, types + 1, "pair:cutsq");
       allocated = 1;
     }
-    number_of_type.assign(1, NONE);
+    number_of_type.assign(1, NO_ELEMENT);
     for (int type = 1; type <= types; ++type) number_of_type.push_back(atomic_number(words[2 + type], words[2]));
     for (int i = 1; i <= types; ++i)
-      for (int j = i; j <= types; ++j) setflag[i][j] = number_of_type[i] != NONE && number_of_type[j] != NONE;
+      for (int j = i; j <= types; ++j) setflag[i][j] = number_of_type[i] != NO_ELEMENT && number_of_type[j] != NO_ELEMENT;
   }
 
   void init_style() override {
@@ -87,19 +78,28 @@ class PairEquiExport : public Pair {
     } catch (const std::runtime_error& cause) {
       error->all(FLERR, "pair_style equi_export: the package {}", cause.what());
     }
-    if (std::strcmp(update->unit_style, "metal"))
-      error->all(FLERR, "pair_style equi_export works in eV and Angstrom, which is `units metal`, not `units {}`", update->unit_style);
-    if (!force->newton_pair) error->all(FLERR, "pair_style equi_export needs `newton on`");
-    neighbor->add_request(this, NeighConst::REQ_FULL);
+    is_checked = false;
+    given_pairs.clear();
     // LAMMPS sizes its buffers by the top style, and `hybrid` asked this one before it had a package.
     comm_forward = comm_reverse = doubles_for(package->widest_exchange);
     force->pair->comm_forward = std::max(force->pair->comm_forward, comm_forward);
     force->pair->comm_reverse = std::max(force->pair->comm_reverse, comm_reverse);
   }
 
-  double init_one(int, int) override { return package->cutoff; }
+  double init_one(int i, int j) override {
+    given_pairs.emplace(i, j);
+    return package->cutoff;
+  }
+
+  // LAMMPS would only warn, and the compute would report zeros.
+  void add_tally_callback(Compute*) override {
+    error->all(FLERR, Error::NOLASTLINE, "pair_style equi_export cannot serve a tally compute: a many-body energy has no term for one pair");
+  }
 
   void compute(int eflag, int vflag) override {
+    if (!is_checked) script.check(), check_given_pairs();
+    is_checked = true;
+    script.rebuild_in_time();
     ev_init(eflag, vflag);
     collect_graph();
     const equi_export::Host host{[](void* self, void* rows, int64_t columns, int64_t element_bytes, bool reverse) {
@@ -139,12 +139,16 @@ class PairEquiExport : public Pair {
   }
 
  private:
-  static constexpr int64_t NONE = -1;  // a type that `hybrid` leaves to another style
   std::unique_ptr<equi_export::Package> package;
   equi_export::Settings inputs;
   std::vector<int64_t> number_of_type, numbers, ends, neighbours;
   std::vector<double> vectors;
   std::vector<uint8_t> owned;
+  std::vector<int> present;  // the atoms and ghosts that the model sees
+  equi_export::NeighbourSearch search;
+  const equi_export::Script script{lmp, number_of_type};
+  std::set<std::pair<int, int>> given_pairs;  // of types, which LAMMPS has given this style for the run
+  bool is_checked = false;
   // Of the exchange that is under way.
   char* rows = nullptr;
   int row_bytes = 0, row_doubles = 0;
@@ -167,11 +171,26 @@ class PairEquiExport : public Pair {
   }
 
   void load(const std::string& path) {
+    at::set_num_threads(threads());
+    std::unique_ptr<equi_export::Package> next;
+    on_every_rank(path, [&] { next = std::make_unique<equi_export::Package>(path); });
+    const int place = next->needs_gpu ? equi_export::rank_on_node(lmp) : 0;
+    on_every_rank(path, [&] { next->load(place); });
+    package = std::move(next);
+  }
+
+  // torch and LAMMPS's /omp styles share OpenMP's number of threads, and a style that gets fewer than it expects skips
+  // atoms. So `package omp` sets the number for both.
+  int threads() const {
+    if (modify->get_fix_by_id("package_omp")) return comm->nthreads;
+    const char* variable = std::getenv("OMP_NUM_THREADS");
+    return std::max(1, variable ? std::atoi(variable) : 1);
+  }
+
+  void on_every_rank(const std::string& path, auto step) {
     std::string failure;
     try {
-      const auto local_ranks = {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"};
-      at::set_num_threads(std::max(1, number_in_environment({"OMP_NUM_THREADS"}, 1)));
-      package = std::make_unique<equi_export::Package>(path, number_in_environment(local_ranks, comm->me));
+      step();
     } catch (const std::exception& cause) {
       failure = "pair_style equi_export: " + path + " " + cause.what();
     }
@@ -183,7 +202,7 @@ class PairEquiExport : public Pair {
   }
 
   int64_t atomic_number(const std::string& symbol, const char* path) {
-    if (symbol == "NULL") return NONE;
+    if (symbol == "NULL") return NO_ELEMENT;
     const int64_t number = std::find(SYMBOLS.begin(), SYMBOLS.end(), symbol) - SYMBOLS.begin();
     if (package->elements.count(number)) return number;
     std::string known;
@@ -191,34 +210,47 @@ class PairEquiExport : public Pair {
     error->all(FLERR, "pair_style equi_export: {} has no element {}. It has{}", path, symbol, known);
   }
 
+  // Under `hybrid`, a later pair_coeff takes its pairs of types away from this style.
+  void check_given_pairs() const {
+    for (int i = 1; i <= atom->ntypes; ++i)
+      for (int j = i; j <= atom->ntypes; ++j)
+        if (setflag[i][j] && !given_pairs.count({i, j}))
+          error->all(FLERR, Error::NOLASTLINE,
+                     "pair_style equi_export needs all pairs of its types, and a later pair_coeff took {} {} away. Use "
+                     "hybrid/overlay to add to the model, or the element NULL to leave a whole type to another style", i, j);
+  }
+
   void collect_graph() {
-    const int local = atom->nlocal, all = local + atom->nghost;
-    double** x = atom->x;
-    numbers.resize(all);
-    owned.resize(local);
+    const int local = atom->nlocal, all = local + atom->nghost, deleted = script.deleted_groups();
+    numbers.assign(all, *package->elements.begin());  // a stand-in, for atoms that the model does not see
+    owned.assign(local, false);
+    present.clear();
     for (int i = 0; i < all; ++i) {
-      const int64_t number = number_of_type[atom->type[i]];
-      numbers[i] = number == NONE ? *package->elements.begin() : number;
-      if (i < local) owned[i] = number != NONE;
+      if (number_of_type[atom->type[i]] == NO_ELEMENT || atom->mask[i] & deleted) continue;
+      numbers[i] = number_of_type[atom->type[i]];
+      present.push_back(i);
+      if (i < local) owned[i] = true;
     }
+    if (!search.bin(atom->x, present, package->cutoff)) error->one(FLERR, "pair_style equi_export: some positions are not finite");
     ends.clear(), neighbours.clear(), vectors.clear();
     // The margin is for float32, in which the package measures an edge again.
-    const double longest = package->cutoff * package->cutoff, shortest = std::pow(package->shortest_edge * (1 + 1e-5), 2);
-    for (int visit = 0; visit < list->inum; ++visit) {
-      const int i = list->ilist[visit];
-      for (int k = 0; owned[i] && k < list->numneigh[i]; ++k) {
-        const int j = list->firstneigh[i][k] & NEIGHMASK;
-        const double r[] = {x[j][0] - x[i][0], x[j][1] - x[i][1], x[j][2] - x[i][2]};
-        const double square = r[0] * r[0] + r[1] * r[1] + r[2] * r[2];
-        if (square >= longest || number_of_type[atom->type[j]] == NONE) continue;
-        if (!(square > shortest))
-          error->one(FLERR, "pair_style equi_export: atoms {} and {} are {:.3g} Angstrom apart, and the package needs more than {}",
-                     atom->tag ? atom->tag[i] : i, atom->tag ? atom->tag[j] : j, std::sqrt(square), package->shortest_edge);
+    const double shortest = std::pow(package->shortest_edge * (1 + 1e-5), 2);
+    for (int i = 0; i < local; ++i) {
+      if (!owned[i]) continue;
+      search.around(i, atom->x[i], [&](int j, const auto& r, double square) {
+        if (square <= shortest) refuse_close_pair(i, j, std::sqrt(square));
         ends.push_back(i), neighbours.push_back(j);
-        vectors.insert(vectors.end(), r, r + 3);
-      }
+        vectors.insert(vectors.end(), r.begin(), r.end());
+      });
     }
     ends.insert(ends.end(), neighbours.begin(), neighbours.end());
+  }
+
+  void refuse_close_pair(int i, int j, double distance) const {
+    const bool is_random = !modify->get_fix_by_style("^gcmc").empty() || !modify->get_fix_by_style("^widom").empty();
+    error->one(FLERR, "pair_style equi_export: atoms {} and {} are {:.3g} Angstrom apart, and the package needs more than {}{}",
+               atom->tag ? atom->tag[i] : i, atom->tag ? atom->tag[j] : j, distance, package->shortest_edge,
+               is_random ? ". For random insertions, give fix gcmc an overlap_cutoff, or export without tables" : "");
   }
 
   void tally(const double* energies, const double* gradients) {
@@ -252,29 +284,16 @@ struct PluginRecord {
   void* handle;
 };
 
-// LAMMPS only logs a mismatch, but classes laid out for another build would crash it. Its C interface is safe to ask.
-void refuse_another_build(void* lmp) {
-  std::string cause;
-  if (lammps_version(lmp) != EQUI_LAMMPS_RELEASE)
-    cause = "LAMMPS " + std::to_string(EQUI_LAMMPS_RELEASE) + ", and this is " + std::to_string(lammps_version(lmp));
-  else if (lammps_extract_setting(lmp, "tagint") != sizeof(tagint) || lammps_extract_setting(lmp, "bigint") != sizeof(bigint))
-    cause = "a LAMMPS with other integer sizes";
-  else if (aoti_torch_abi_version() >> 48 != uint64_t(TORCH_ABI_VERSION) >> 48)
-    cause = "torch " TORCH_VERSION ", which has since been replaced";
-  if (!cause.empty())
-    throw std::runtime_error("the equi_export plugin was built for " + cause + ". Run `equi-export lammps-plugin` again");
-}
-
 }  // namespace
 
 extern "C" const equi_export::Host* equi_export_host_v1() { return active_host; }
 
 extern "C" void lammpsplugin_init(void* lmp, void* handle, void (*add)(PluginRecord*, void*)) {
-  refuse_another_build(lmp);
+  equi_export::refuse_another_build(lmp);
   // Packages look this library's symbol up, and torch cannot be unloaded, so it stays for the life of the process.
   Dl_info self;
   if (dladdr(reinterpret_cast<void*>(equi_export_host_v1), &self)) dlopen(self.dli_fname, RTLD_NOW | RTLD_GLOBAL | RTLD_NODELETE);
   const auto create = [](void* lmp) -> void* { return new PairEquiExport(static_cast<LAMMPS*>(lmp)); };
-  PluginRecord record{EQUI_LAMMPS_NAME, "pair", "equi_export", "A package of equi_export", "equi_export", create, handle};
+  PluginRecord record{EQUI_LAMMPS_DATE, "pair", "equi_export", "A package of equi_export", "equi_export", create, handle};
   add(&record, lmp);
 }

@@ -1,6 +1,7 @@
 import argparse
 import importlib.util
 import re
+import shlex
 import shutil
 
 import pytest
@@ -8,7 +9,9 @@ import torch
 
 import equi_export
 from benchmarks import models
+from benchmarks.lammps_launch import PYPI_PREFIX
 from benchmarks.workloads import perovskite
+from equi_export import cli
 from tests.mace.models import VARIANTS, source
 from tests.support import run_python, snippets
 
@@ -59,6 +62,32 @@ def package_file(shared_file, mace, model_file):
 @pytest.fixture(scope="session")
 def package(package_file):
     return equi_export.load(package_file("mp0"))
+
+
+def _by_the_lammps_manual(shared_file, line, name, model=None):
+    """The file that a line of the manual's first commands writes."""
+
+    def write(path):
+        (folder := path.with_name(f"for-{name}")).mkdir(exist_ok=True)
+        if model:
+            shutil.copy(model, folder / "mace.model")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(folder)
+            patch.setenv("PATH", str(PYPI_PREFIX / "bin"), prepend=":")
+            assert cli.main(shlex.split(snippets("docs/lammps.md", "sh").splitlines()[line])[1:]) == 0
+        shutil.move(folder / name, path)
+
+    return shared_file(name, write)
+
+
+@pytest.fixture(scope="session")
+def three_layers(shared_file, model_file):
+    return _by_the_lammps_manual(shared_file, 1, "model.pt2", model_file("three layers"))
+
+
+@pytest.fixture(scope="session")
+def plugin(shared_file):
+    return _by_the_lammps_manual(shared_file, 2, "equi_export_plugin.so")
 
 
 @pytest.fixture(scope="session")

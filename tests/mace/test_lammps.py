@@ -1,5 +1,6 @@
 """A two-layer MACE in LAMMPS, through `attach`, against MACECalculator."""
 
+import json
 import re
 
 import numpy as np
@@ -54,6 +55,21 @@ def test_a_bad_setup_is_named(package, tmp_path):
     outcomes = run_lammps(2, package.path, [{"data": "data", **job} for job in jobs.values()], tmp_path)
     for message, outcome in zip(jobs, outcomes, strict=True):
         assert re.search(message, outcome)
+
+
+def test_a_script_that_would_give_wrong_numbers_is_refused(package, tmp_path):
+    write_data(tmp_path / "data", perovskite(1))
+    drift = ["group oxygen type 1", "fix 1 oxygen move linear 100 0 0"]
+    jobs = {
+        "elements Sr Ti O in another order": {"elements": "Sr Ti O"},
+        "cannot serve fix gcmc": {"after": ["group gas type 1", "fix 1 gas gcmc 1 9 0 1 7 300 0 0 max 0"], "steps": 10},
+        "has not picked new ghost atoms": {"after": [*drift, "neigh_modify once yes"], "steps": 10},
+    }
+    fine = {"after": [*drift, "mass 1 18"], "steps": 10}
+    (tmp_path / "jobs.json").write_text(json.dumps([{"data": "data", **job} for job in [*jobs.values(), fine]]))
+    done = launch(1, "python", ROOT / "tests/lammps_driver.py", package.path, "jobs.json", folder=tmp_path)
+    assert [isinstance(x, str) for x in json.loads((tmp_path / "jobs.json").read_text())] == [True, True, True, False]
+    assert [cause for cause in jobs if cause not in done.stderr] == []
 
 
 def test_a_model_that_is_not_local_is_refused(package, tmp_path):

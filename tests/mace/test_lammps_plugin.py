@@ -1,9 +1,11 @@
 """`pair_style equi_export` in PyPI's LAMMPS, against MACECalculator."""
 
+import contextlib
 import gzip
 import re
 import shlex
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
@@ -14,10 +16,12 @@ from benchmarks.lammps_launch import PYPI_PREFIX, run_lmp, write_data
 from benchmarks.workloads import mace_calculator, perovskite
 from equi_export import cli
 from equi_export.ase import Calculator
+from equi_export.lammps.plugin import _found
 from equi_export.package.archive import write_package
 from tests.lammps_scripts import (
     assert_recorded_matches,
     assert_systems_match,
+    errors_of,
     needs_lammps,
     record,
     run,
@@ -30,39 +34,17 @@ pytestmark = [needs_lammps, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
-def newcomer(tmp_path_factory, model_file):
-    """The folder in which the manual's commands have run, for a three-layer MACE, and what LAMMPS printed."""
-    folder = tmp_path_factory.mktemp("newcomer")
-    shutil.copy(model_file("three layers"), folder / "mace.model")
-    shutil.copy(ROOT / "examples/in.lammps", folder)
-    write_data(folder / "structure.data", perovskite(2))
-    install, export, build, launch = map(shlex.split, snippets("docs/lammps.md", "sh").splitlines()[:4])
-    assert install[:2] == ["pip", "install"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        patch.setenv("PATH", str(PYPI_PREFIX / "bin"), prepend=":")
-        assert [cli.main(words[1:]) for words in (export, build)] == [0, 0]
-    assert launch[:4] == ["mpiexec", "-n", "2", "lmp"]
-    return folder, run_lmp(2, *launch[4:], folder=folder)
-
-
-@pytest.fixture
-def plugin(newcomer):
-    return newcomer[0] / "equi_export_plugin.so"
-
-
-@pytest.fixture
-def three_layers(newcomer):
-    return newcomer[0] / "model.pt2"
-
-
-@pytest.fixture(scope="module")
 def reference(mace):
     return mace_calculator(mace("three layers"))
 
 
-def test_four_commands_lead_from_a_model_to_a_run_on_two_ranks(newcomer, reference):
-    _, done = newcomer
+def test_four_commands_lead_from_a_model_to_a_run_on_two_ranks(three_layers, plugin, reference, tmp_path):
+    for made in (three_layers, plugin, ROOT / "examples/in.lammps"):  # the fixtures ran the second and third command
+        shutil.copy(made, tmp_path)
+    write_data(tmp_path / "structure.data", perovskite(2))
+    install, _, _, launch = map(shlex.split, snippets("docs/lammps.md", "sh").splitlines()[:4])
+    assert (install[:2], launch[:4]) == (["pip", "install"], ["mpiexec", "-n", "2", "lmp"])
+    done = run_lmp(2, *launch[4:], folder=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     first = re.search(r"Step +Temp +PotEng.*\n +0 +\S+ +(\S+)", done.stdout)[1]
     assert float(first) == pytest.approx(reference.get_potential_energy(perovskite(2)), rel=1e-7)
@@ -133,7 +115,7 @@ def test_a_bad_setup_is_one_clear_error(plugin, three_layers, tmp_path):
     (tmp_path / "flipped.pt2").write_bytes(whole[:99_999] + bytes([whole[99_999] ^ 1]) + whole[100_000:])
     (tmp_path / "old.pt2").write_bytes(gzip.decompress((ROOT / "tests/stored/mace-1.pt2.gz").read_bytes()))
     good = start(three_layers, "data")
-    for script, message in [
+    cases = [
         (good.replace("metal", "real"), "not `units real`"),
         (good.replace("units", "newton off\nunits"), "needs `newton on`"),
         (start(three_layers, "data", "O Fe Sr"), "has no element Fe. It has H C O Ti Sr"),
@@ -147,9 +129,11 @@ def test_a_bad_setup_is_one_clear_error(plugin, three_layers, tmp_path):
         (start("global.pt2", "data"), "is not local"),
         (start("open.pt2", "data"), "cannot exchange features"),
         (start("gpu.pt2", "data"), "needs a CUDA GPU"),
-    ]:
-        [line] = re.findall(r"^ERROR.*", run(2, plugin, script + "run 0\n", tmp_path, succeeds=False), re.MULTILINE)
-        assert message in line
+    ]
+    errors = errors_of(2, plugin, [script + "run 0" for script, _ in cases], tmp_path)
+    assert [(message, error) for (_, message), error in zip(cases, errors) if message not in error] == []
+    [line] = re.findall(r"^ERROR.*", run(2, plugin, cases[-1][0], tmp_path, succeeds=False), re.MULTILINE)
+    assert cases[-1][1] in line
 
 
 def test_a_failure_on_one_rank_in_mid_run_ends_them_all(plugin, package_file, tmp_path):
@@ -159,13 +143,32 @@ def test_a_failure_on_one_rank_in_mid_run_ends_them_all(plugin, package_file, tm
     assert re.search(r"ERROR on proc 0: .*atoms 1 and 2 are 0\.2 Angstrom apart", log), log
 
 
-def test_a_plugin_from_a_source_tree_of_another_release_is_refused(tmp_path, capsys):
+def test_a_plugin_from_a_source_tree_of_another_update_is_refused(tmp_path, capsys):
     [headers] = PYPI_PREFIX.glob("lib/*/site-packages/lammps/include/lammps")
     shutil.copytree(headers, tmp_path / "src")
-    (tmp_path / "src/version.h").write_text('#define LAMMPS_VERSION "10 Sep 2025"\n')
+    (tmp_path / "src/version.h").write_text('#define LAMMPS_VERSION "22 Jul 2025"\n')
     command = ["lammps-plugin", "-o", str(tmp_path / "other.so"), "--lammps", str(tmp_path)]
     assert cli.main(command) == 1
     assert "needs --mpi-include" in capsys.readouterr().err
     assert cli.main([*command, "--mpi-include", str(PYPI_PREFIX / "include")]) == 0
     log = run(2, tmp_path / "other.so", "", tmp_path, succeeds=False)
-    assert "was built for LAMMPS 20250910, and this is 20250722" in log
+    assert "was built for LAMMPS 22 Jul 2025, and this is 22 Jul 2025 - Update 4." in log
+
+
+@pytest.mark.parametrize(("update", "wheel"), [("", "0.2"), (" - Update 2", "2.0"), (" - Update 3", None)])
+def test_condas_lammps_gets_the_headers_of_its_own_update(update, wheel, tmp_path, monkeypatch):
+    for version in (f"2025.7.22.{number}" for number in ("0.2", "2.0", "4.0")):
+        with zipfile.ZipFile(tmp_path / f"lammps-{version}-py3-none-any.whl", "w") as archive:
+            archive.writestr("lammps/include/lammps/pair.h", version)
+            archive.writestr(f"lammps-{version}.dist-info/WHEEL", "Wheel-Version: 1.0")
+            archive.writestr(
+                f"lammps-{version}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: lammps\nVersion: {version}"
+            )
+    for name in ("conda-meta/lammps-2025.07.22-cpu_0.json", "include/mpi.h", "lib/liblammps.so"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(f"\0\nMassively Parallel Simulator - 22 Jul 2025{update}\n\n\0")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    refusal = pytest.raises(OSError, match="Name a source tree of LAMMPS 22 Jul 2025 - Update 3")
+    with contextlib.nullcontext() if wheel else refusal, _found(tmp_path, None) as found:
+        assert (found.includes[0] / "pair.h").read_text() == f"2025.7.22.{wheel}"

@@ -16,6 +16,7 @@
 
 extern "C" {
 int64_t waits;      // how often the host has waited for the device
+int gpus_used;      // a bit for each GPU that a package has launched a kernel on
 int context_error;  // once an assertion has failed, every wait and launch returns this
 int (*run_kernel)(const char* cubin, unsigned x, unsigned y, unsigned z, void** arguments);
 }
@@ -55,6 +56,12 @@ DEFINE(cudaGetDeviceProperties, cudaDeviceProp* properties) {
   return 0;
 }
 IGNORE(cudaGetLastError)
+IGNORE(cuInit)
+DEFINE(cuDeviceGet, int* device, int index) { return *device = index, index < 2 ? 0 : cudaErrorInvalidDevice; }
+DEFINE(cuDeviceGetAttribute, int* value, int attribute) {  // the driver numbers them as the runtime does
+  if (attribute != cudaDevAttrComputeCapabilityMajor && attribute != cudaDevAttrComputeCapabilityMinor) return cudaErrorInvalidValue;
+  return *value = attribute == cudaDevAttrComputeCapabilityMajor ? 9 : 0, 0;
+}
 
 DEFINE(cudaMalloc, void** data, size_t bytes) {
   if (posix_memalign(data, 512, bytes)) return cudaErrorMemoryAllocation;
@@ -106,6 +113,7 @@ IGNORE(cuModuleUnload)
 IGNORE(cuFuncSetAttribute)
 DEFINE(cuLaunchKernel, char* cubin, unsigned x, unsigned y, unsigned z, int, int, int, int, void*, void** arguments) {
   if (!x || !y || !z || x >> 31 || y >> 16 || z >> 16) return cudaErrorInvalidValue;
+  gpus_used |= 1 << current_device;
   return context_error ? context_error : run_kernel(cubin, x, y, z, arguments);
 }
 // Only one of ATen's own CUDA kernels gets here: a package has called a shim that shims.cpp lacks.

@@ -63,6 +63,11 @@ def check_context():
         fail_assertion("an earlier assertion ended the context")
 
 
+def gpus_used():
+    """Those that a package has launched a kernel on."""
+    return [gpu for gpu in range(2) if ctypes.c_int.in_dll(load(), "gpus_used").value >> gpu & 1]
+
+
 def count_wait():
     _waits().value += 1
 
