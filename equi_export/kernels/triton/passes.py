@@ -13,8 +13,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-import scipy.cluster.hierarchy
-
 from equi_export.kernels.schedule import Problem, split_by_sums
 from equi_export.polynomial.form import PER_ROW, SHARED, Monomial, Slot, Term
 
@@ -171,7 +169,9 @@ def _inputs_of(slot: Slot, defined: dict[Slot, tuple[tuple[Slot, ...], ...]]) ->
 
 def _joined(parts: Sequence[Path], links: Callable[[Term], Iterable[object]]) -> list[list[Path]]:
     """Group the parts that are connected, directly or not, by terms with a link in common."""
-    sets = scipy.cluster.hierarchy.DisjointSet(range(len(parts)))
+    from scipy.cluster.hierarchy import DisjointSet  # slow to import, and a CPU never needs it
+
+    sets = DisjointSet(range(len(parts)))
     first: dict[object, int] = {}
     for i, part in enumerate(parts):
         for link in itertools.chain(*map(links, part)):
