@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from ase import Atoms
 
 from equi_export.package.extra_inputs import Input, extra_inputs_of
 from equi_export.package.manifest import Manifest
+from equi_export.structures.charge_and_spin import quantity_of
 
 
 def extras_of(atoms: Atoms, manifest: Manifest, keys: Mapping[str, str]) -> list[np.ndarray]:
@@ -21,10 +23,13 @@ def _values(atoms: Atoms, extra: Input, key: str | None) -> np.ndarray:
     place, store = ("arrays", atoms.arrays) if extra.per_atom else ("info", atoms.info)
     names = [key] if key else list(filter(None, [extra.key, extra.name]))
     shape = (len(atoms), *extra.row_shape)
+    given: dict[str, Any] = {name: store[name] for name in names if store.get(name) is not None}
+    if (quantity := quantity_of(extra)) and not (key and given):
+        given = quantity.stated(atoms, given, names[0], strictly=bool(key), default=extra.default)
     found = {}
-    for name in (name for name in names if store.get(name) is not None):
+    for name, value in given.items():
         try:
-            found[name] = np.asarray(store[name], dtype=np.float64).reshape(shape if extra.per_atom else shape[1:])
+            found[name] = np.asarray(value, dtype=np.float64).reshape(shape if extra.per_atom else shape[1:])
         except (TypeError, ValueError):
             wanted = f"{extra.width} numbers" if extra.width else "a number"
             raise ValueError(f"atoms.{place}[{name!r}] must be {wanted}" + " for each atom" * extra.per_atom) from None
