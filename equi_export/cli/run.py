@@ -19,6 +19,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument("--types", metavar="Sr,Ti,O", help="the element of each of LAMMPS's atom types, in order")
     parser.add_argument("--keep-going", action="store_true", help="skip bad frames, list them, and exit with 1")
     parser.add_argument("--resume", action="store_true", help="go on from where an unfinished run stopped")
+    parser.add_argument("--force", action="store_true", help="replace OUT even if `run` did not write it")
     parser.add_argument("--device", help="cuda:N for a CUDA package; default: the kind it was built for")
     parser.add_argument("--batch-atoms", type=int, default=1000, metavar="N", help="atoms in each call (default 1000)")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
@@ -29,7 +30,8 @@ def _run(options: argparse.Namespace) -> None:
     from equi_export.screening.labelling import Options, label_files
 
     types = [] if options.types is None else _atomic_numbers(options.types)
-    chosen = Options(options.format, types, options.batch_atoms, options.keep_going, options.resume, options.quiet)
+    flags = {name: getattr(options, name) for name in ("batch_atoms", "keep_going", "resume", "quiet", "force")}
+    chosen = Options(options.format, types, **flags)
     label_files(load_potential(options.package, options.device), options.structures, options.output, chosen)
 
 

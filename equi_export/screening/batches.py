@@ -27,7 +27,7 @@ def labelled_batches(
     batch: list[tuple[SourceFrame, Atoms | str]] = []
     size = 0
     for source in frames:
-        atoms = _parsed(source)
+        atoms = parsed(source)
         count = 1 if isinstance(atoms, str) else max(len(atoms), 1)
         if batch and size + count > batch_atoms:
             yield _outcomes(package, batch)
@@ -40,7 +40,8 @@ def labelled_batches(
         yield _outcomes(package, batch)
 
 
-def _parsed(source: SourceFrame) -> Atoms | str:
+def parsed(source: SourceFrame) -> Atoms | str:
+    """The frame with its labels in their places, or the reason why it cannot be read."""
     try:
         atoms = source.frame.parse()
         check_ordered(atoms)

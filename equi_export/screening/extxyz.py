@@ -17,8 +17,10 @@ from ase.constraints import FixAtoms, FixCartesian
 from ase.data import chemical_symbols
 from ase.io.extxyz import PROPERTY_NAME_MAP, SPECIAL_3_3_KEYS, key_val_str_to_dict
 
-from equi_export.screening.labels import RESULTS_PER_ATOM, Labelled, arrays_except, labels_with_arrays
+from equi_export.screening.labels import CONSTRAINTS, RESULTS_PER_ATOM, Labelled, arrays_except, labels_with_arrays
 
+# Ends each comment line, so that a later run can tell its own files from those that it must not replace.
+SIGNATURE = "written_by=equi_export"
 _VOIGT_TO_FULL = [0, 5, 4, 5, 1, 3, 4, 3, 2]
 _WORD = re.compile(r"[\w.+/@:-]+")
 # Such as mp-149: it starts with a letter and holds a digit, so it is neither a number nor a truth value.
@@ -46,7 +48,9 @@ def format_frame(frame: Labelled) -> str:
     for name in RESULTS_PER_ATOM:
         add_column(name, "R", " %16.8f", results[name])
 
+    other_constraints = [one.todict() for one in atoms.constraints if not isinstance(one, (FixAtoms, FixCartesian))]
     labels = {
+        **({CONSTRAINTS: other_constraints} if other_constraints else {}),
         **labels_with_arrays(atoms, not_columns),
         **{k: v for k, v in results.items() if k not in RESULTS_PER_ATOM},
     }
@@ -54,7 +58,7 @@ def format_frame(frame: Labelled) -> str:
     comment = [f'Lattice="{" ".join(map(repr, cell))}"'] if any(cell) else []
     comment.append(f"Properties={_quoted(':'.join(properties))}")
     comment += [_key_value(key, value) for key, value in labels.items()]
-    comment.append(f'pbc="{" ".join("FT"[periodic] for periodic in atoms.pbc.tolist())}"')
+    comment.append(f'pbc="{" ".join("FT"[periodic] for periodic in atoms.pbc.tolist())}" {SIGNATURE}')
     row_format = "".join(formats) + "\n"
     return f"{len(atoms)}\n{' '.join(comment)}\n" + "".join([row_format % row for row in zip(*columns)])
 
@@ -114,7 +118,7 @@ def _text_pair(key: str, text: str) -> str:
 
 
 def _json_pair(key: str, value: Any) -> str:
-    return f"{_quoted(key)}={_quoted('_JSON ' + json.dumps(value, default=np.ndarray.tolist))}"
+    return f"{_quoted(key)}={_quoted('_JSON ' + json.dumps(value, default=lambda array: array.tolist()))}"
 
 
 def _read_back(pair: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from ase import Atoms
+from ase.constraints import dict2constraint
 from ase.outputs import all_outputs
 from ase.spacegroup import Spacegroup
 
@@ -19,13 +20,15 @@ RESULTS_PER_ATOM = ("energies", "forces")
 _TAKEN = frozenset(
     (
         *("energy", "free_energy", "stress", *RESULTS_PER_ATOM, "calculator", "calculator_parameters"),
-        *("source_file", "source_index", "source_row", "source_unique_id"),
+        *("source_file", "source_index", "source_row", "source_unique_id", "written_by"),
         *("Lattice", "Properties", "pbc", "species", "pos"),
     )
 )
 _PER_ATOM = {name for name, output in all_outputs.items() if getattr(output, "shapespec", ())[:1] == ("natoms",)}
 # Lists the per-atom arrays that a format has no place for, and that are therefore kept among the other labels.
-_PER_ATOM_KEYS = "per_atom_keys"
+PER_ATOM_KEYS = "per_atom_keys"
+# Holds the constraints that extended XYZ has no column for.
+CONSTRAINTS = "ase_constraints"
 
 
 class Labelled(NamedTuple):
@@ -38,9 +41,11 @@ def keep_labels(atoms: Atoms, origin: Mapping[str, Any]) -> None:
 
     The first labels that a frame had become `input_energy` and so on, the next `input2_energy`.
     """
-    for name in atoms.info.pop(_PER_ATOM_KEYS, ()):
+    for name in atoms.info.pop(PER_ATOM_KEYS, ()):
         if name in atoms.info and len(atoms.info[name]) == len(atoms):
             atoms.arrays[name] = np.asarray(atoms.info.pop(name))
+    if CONSTRAINTS in atoms.info:
+        atoms.constraints += map(dict2constraint, atoms.info.pop(CONSTRAINTS))
     for name, value in getattr(atoms.calc, "results", {}).items():
         store = atoms.arrays if name in _PER_ATOM else atoms.info
         store[f"calculator_{name}" if name in store else name] = value
@@ -55,7 +60,7 @@ def labels_with_arrays(atoms: Atoms, arrays: Mapping[str, np.ndarray]) -> dict[s
     if not arrays:
         return atoms.info
     moved = {f"{name}_per_atom" if name in atoms.info else name: _plain(array) for name, array in arrays.items()}
-    return {**atoms.info, **moved, _PER_ATOM_KEYS: list(moved)}
+    return {**atoms.info, **moved, PER_ATOM_KEYS: list(moved)}
 
 
 def arrays_except(atoms: Atoms, names: Collection[str]) -> dict[str, np.ndarray]:

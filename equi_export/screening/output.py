@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import hashlib
 import itertools
 import json
 import os
@@ -18,6 +19,9 @@ from typing import Any, NamedTuple
 from ase.io.formats import get_compression
 
 from equi_export.screening.labels import Labelled
+from equi_export.screening.readers.frame import file_fingerprint
+from equi_export.screening.replacing import holds_only_results
+from equi_export.screening.sources import SourceFrame
 from equi_export.screening.writers import output_suffix, writer_for
 
 
@@ -30,21 +34,38 @@ class Progress(NamedTuple):
     digest: str = ""
     last: str = ""
 
+    def after(self, source: SourceFrame) -> Progress:
+        text = f"{self.digest} {source} {source.frame.fingerprint}"
+        digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+        last = str(source.path) if source.position is None else f"frame {source.position + 1} of {source.path}"
+        return Progress(self.frames + 1, self.skipped, digest, last)
+
 
 class Output:
     """The name that the user chose, which is replaced only when the run has finished."""
 
-    def __init__(self, name: Path) -> None:
+    def __init__(self, name: Path, force: bool) -> None:
         if name.exists() and not name.is_file():
             raise ValueError(f"{name} is not a regular file")
         # As with `-o /dev/stdout >> log`, where the log would be replaced.
-        if name.exists() and any(stream.exists() and name.samefile(stream) for stream in Path("/dev/fd").iterdir()):
+        if name.exists() and any(map(name.samefile, _inherited_streams())):
             raise ValueError(f"{name} is an open stream of this command, whose file would be replaced: name a file")
         self.suffix, self.path = output_suffix(name), name.resolve()
         if not self.path.parent.is_dir():
             raise ValueError(f"the folder {self.path.parent} does not exist")
+        self._force, self._checked = force, ""
         self._stem = Path(get_compression(self.path.name)[0]).stem
         self._scratch_name = re.compile(rf"{re.escape(self._stem)}\.partial\d*{re.escape(self.suffix)}([.-]journal)?")
+
+    def check_replaceable(self) -> None:
+        """Refuse to replace a file that holds anything but earlier results."""
+        if self._force or not self.path.exists() or (state := file_fingerprint(self.path)) == self._checked:
+            return
+        if not holds_only_results(self.path, self.suffix):
+            raise ValueError(
+                f"{self.path} holds data that `run` did not write: choose another name, or replace it with --force"
+            )
+        self._checked = state
 
     def is_scratch(self, path: Path) -> bool:
         return bool(self._scratch_name.fullmatch(path.name)) and path.parent.samefile(self.path.parent)
@@ -57,7 +78,7 @@ class Output:
                 path.touch(exist_ok=False)
                 break
         try:
-            _journal_of(path).write_text(json.dumps({**job, "output": self.path.name}) + "\n")
+            _journal_of(path).write_text(json.dumps({**job, "output": self.path.name, "version": 2}) + "\n")
         except OSError:
             _remove(path)
             raise
@@ -74,6 +95,7 @@ class Output:
             if changed := [name for name in job if earlier.get(name) != job[name]]:
                 raise ValueError(f"{path} was begun with another {changed[0]}. Leave out --resume to start again")
             partial = PartialOutput(self, path)
+            partial.is_of_first_release = "version" not in earlier
             try:
                 partial.replay(report_skip)
             except BaseException:
@@ -85,6 +107,8 @@ class Output:
 
 class PartialOutput:
     """A file that holds whole frames, `written` of them, whenever a method returns or raises."""
+
+    is_of_first_release = False
 
     def __init__(self, output: Output, path: Path) -> None:
         self.output, self.path = output, path
@@ -130,6 +154,7 @@ class PartialOutput:
             raise OSError(f"cannot write to {self.path.parent}: {error}. Is the disk full?") from error
 
     def finish(self) -> None:
+        self.output.check_replaceable()  # another program may have written it during the run
         os.replace(self.path, self.output.path)
         _remove(self.path)
 
@@ -138,6 +163,11 @@ class PartialOutput:
 
     def discard(self) -> None:
         _remove(self.path)
+
+
+def _inherited_streams() -> list[Path]:
+    """The files that the shell opened for this command. Those that Python opens are not inheritable."""
+    return [path for path in Path("/dev/fd").iterdir() if path.exists() and os.get_inheritable(int(path.name))]
 
 
 def _journal_of(path: Path) -> Path:

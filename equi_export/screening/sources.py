@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ase.io import formats
 from equi_export.screening.readers.database import matching_rows
 from equi_export.screening.readers.formats import DATABASES, format_of, is_bundle, read_frames
 from equi_export.screening.readers.frame import Frame, bad_frame
+from equi_export.screening.readers.text import read_lines
 
 # These say nothing about a frame, and would be the same for every later one.
 _MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EMFILE, errno.EIO)
@@ -61,7 +63,7 @@ def check_options(sources: Sequence[Source], kind: str | None, types: Sequence[i
     if kind is not None and not (kind in formats.ioformats and formats.ioformats[kind].can_read):
         raise ValueError(f"--format {kind}: ASE reads no such format. `ase info --formats` lists them")
     if types and not any(_is_lammps(source.path, kind) for source in sources):
-        raise ValueError("--types names LAMMPS's atom types, but no input is a LAMMPS dump or data file")
+        raise ValueError("--types names LAMMPS's atom types, but no input is a LAMMPS file that has them")
 
 
 def source_frames(
@@ -92,11 +94,13 @@ def cause_of(error: Exception) -> str:
     """A reader's error in words. A fault of the machine is raised again, since skipping a frame does not mend it."""
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _MACHINE_FAULTS):
         raise error
+    if isinstance(error, ImportError):
+        return f"its format needs a library that cannot be imported ({error})"
     if isinstance(error, KeyError):
         return f"{error} is not an element or a field that ASE knows"
     if isinstance(error, EOFError):
         return f"the file is cut off ({error})"
-    if isinstance(error, (ValueError, OSError)) and str(error):
+    if isinstance(error, (ValueError, OSError, RuntimeError)) and str(error):
         return str(error)
     return f"ASE cannot read it ({error!r}). Is it cut off, or in another format?"
 
@@ -141,6 +145,9 @@ def _selected(
 
 def _is_lammps(path: Path, kind: str | None) -> bool:
     try:
-        return (kind or format_of(path) or "").startswith("lammps")
+        kind = kind or format_of(path) or ""
+        if kind in ("xyz", "extxyz"):  # `dump xyz` writes each atom's type in the place of its symbol
+            return any(re.match(r"\s*\d+\s", line) for line in itertools.islice(read_lines(path), 2, 3))
+        return kind.startswith("lammps")
     except Exception:  # the run itself reports a file that cannot be read
         return False

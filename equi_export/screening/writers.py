@@ -24,7 +24,9 @@ from ase.io.trajectory import TrajectoryWriter
 
 from equi_export.screening.extxyz import format_frame
 from equi_export.screening.labels import Labelled, arrays_except, labels_with_arrays
+from equi_export.screening.readers.database import is_hidden_key
 
+CALCULATOR_NAME = "equi_export"
 _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
     ".extxyz": bytes,
     ".extxyz.gz": partial(gzip.compress, compresslevel=4, mtime=0),
@@ -161,7 +163,7 @@ class _Database:
 
 
 class _Results(SinglePointCalculator):
-    name = "equi_export"
+    name = CALCULATOR_NAME
 
     def check_state(self, atoms: Atoms, tol: float = 0) -> list[str]:
         """The atoms do not change. ASE would compare them again for each property that it writes."""
@@ -182,7 +184,7 @@ def _is_searchable(key: str, value: Any) -> bool:
             check_keys({key: value})
         except (ValueError, UserWarning):
             return False
-    return key != "external_tables"
+    return key != "external_tables" and not is_hidden_key(key)
 
 
 def _shorten(path: Path, length: int) -> None:

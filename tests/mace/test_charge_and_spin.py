@@ -73,6 +73,16 @@ def test_run_takes_different_charges_in_one_batch(tabulate, packages, reference,
         assert_matches(properties(atoms.calc, atoms), properties(reference, atoms), 1e-5 if tabulate else 1e-6)
 
 
+def test_an_ion_keeps_its_charge_and_spin_through_each_format_and_spelling(packages, reference, tmp_path):
+    ethanol(charge=-1, spin=2).write(tmp_path / "in.xyz")
+    ethanol(Charge=-1, multiplicity=2).write(tmp_path / "typed.xyz")
+    expected = reference.get_forces(ethanol(charge=-1, spin=2))
+    for names in (["in.xyz", "1.db", "2.db", "3.traj", "4.extxyz"], ["typed.xyz", "5.db", "6.extxyz"]):
+        for source, output in itertools.pairwise(tmp_path / name for name in names):
+            assert cli.main(["run", *map(str, [packages[False].path, source, "-o", output])]) == 0
+            assert_matches(ase.io.read(output).get_forces(), expected, 1e-6)
+
+
 def test_computed_rows_do_not_depend_on_earlier_calls(packages):
     ours = Calculator(packages[True], skin=0)
     assert not ours.package.manifest["tables"]["stored"]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
-from ase.constraints import FixAtoms, FixCartesian
+from ase.constraints import FixAtoms, FixCartesian, FixedPlane, FixScaled
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
@@ -59,7 +59,7 @@ def test_a_bad_frame_is_named_and_no_output_is_lost(bad, cause, run, tmp_path):
     for name in ("out.extxyz", "out.partial.extxyz"):
         (tmp_path / name).write_text("earlier")
     assert re.search(
-        rf"in\.xyz, frame 3: .*{cause}.*\n.*up to frame 2 .*out\.partial1\.extxyz", run(tmp_path / "in.xyz")
+        rf"in\.xyz, frame 3: .*{cause}.*\n.*up to frame 2 .*out\.partial1\.extxyz", run(tmp_path / "in.xyz", "--force")
     )
     assert {(tmp_path / name).read_text() for name in ("out.extxyz", "out.partial.extxyz")} == {"earlier"}
     assert [len(frame.get_forces()) for frame in ase.io.read(tmp_path / "out.partial1.extxyz", ":")] == [3, 2]
@@ -251,6 +251,16 @@ def test_constraints_and_momenta_stay(name, run, tmp_path):
         atoms.calc = SinglePointCalculator(atoms, forces=found.calc.results["forces"])
         assert np.array_equal(found.get_forces(), atoms.get_forces())
         assert np.array_equal(found.get_momenta(), atoms.get_momenta())
+
+
+def test_extended_xyz_keeps_the_constraints_that_it_has_no_column_for(run, tmp_path):
+    atoms = perovskite(1)
+    atoms.constraints = [FixAtoms([0]), FixScaled([1], [True, True, False]), FixedPlane([2], (1, 1, 0))]
+    atoms.write(tmp_path / "in.traj")
+    run(tmp_path / "in.traj")
+    [found] = run(tmp_path / "out.extxyz", output="again.traj")
+    atoms.calc = SinglePointCalculator(atoms, forces=found.calc.results["forces"])
+    assert found.get_forces() == pytest.approx(atoms.get_forces(), abs=1e-12)
 
 
 @pytest.mark.slow

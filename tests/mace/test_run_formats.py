@@ -12,10 +12,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.workloads import perovskite
-from tests.mace.running import CRYSTAL, WATER, assert_labelled, run
+from tests.mace.running import CRYSTAL, WATER, assert_labelled, run, run_text
 from tests.support import water
 
-__all__ = ["run"]
+__all__ = ["run", "run_text"]
 
 FORMS = {
     "Windows line ends": lambda text: text.replace("\n", "\r\n").encode(),
@@ -29,15 +29,6 @@ FORMS = {
     "no last line end": lambda text: text.rstrip().encode(),
 }
 MASSES = {38: 87.62, 22: 47.88, 8: 16.0}
-
-
-@pytest.fixture
-def run_text(run, tmp_path):
-    def run_text(name, text, *options):
-        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return run(tmp_path / name, *options)
-
-    return run_text
 
 
 def dump(columns="id type x y z", masses=MASSES, symbols=None):
@@ -60,7 +51,9 @@ def dump(columns="id type x y z", masses=MASSES, symbols=None):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("name", ["in.xyz", "POSCAR", "in.cif", "in.pdb", "in.lammpstrj", "in.data"])
+@pytest.mark.parametrize(
+    "name", ["in.xyz", "POSCAR", "in.cif", "in.pdb", "in.gro", "in.sdf", "in.lammpstrj", "in.data"]
+)
 def test_files_as_people_save_them(form, name, run_text, package, tmp_path):
     path, clean = tmp_path / name, perovskite(1)
     if name == "in.lammpstrj":
@@ -107,6 +100,14 @@ def test_case_52_a_dumps_elements_come_from_its_columns_or_from_types(text, opti
 )
 def test_case_52_a_dump_is_not_guessed_at(text, options, cause, run_text):
     assert re.search(f"frame 1: .*{cause}", run_text("md.dump", text, *options))
+
+
+def test_a_data_file_that_states_other_units_is_refused(run_text, tmp_path):
+    perovskite(1).write(tmp_path / "in.data", format="lammps-data", masses=True)
+    body = (tmp_path / "in.data").read_text().partition("\n")[2]
+    title = "LAMMPS data file via write_data, version 22 Jul 2025, timestep = 0, units = "
+    assert "units are nano" in run_text("in.data", f"{title}nano\n{body}")
+    assert len(run_text("in.data", f"{title}real\n{body}")) == 1
 
 
 def test_case_52_a_dumps_forces_are_kept_and_no_energy_is_made_up(run_text):
@@ -195,7 +196,9 @@ def test_case_55_keys_in_any_case_and_order(run_text, package, data):
     [
         (f'Lattice={LATTICE} pbc="T T no"', "pbc is 'T T no'"),
         (f'Lattice={LATTICE} pbc="T T T" PBC="T T F"', "pbc twice"),
-        (f'Lattice={LATTICE} by=O\'Neil pbc="T T F"', "its pbc cannot be read"),
+        (f'Lattice={LATTICE} by="me, pbc=F"', "its pbc cannot be read"),
+        (f'Lattice={LATTICE[:-1]} pbc="T T F"', "its Lattice must be nine numbers"),
+        ("charge=1 charge=0", "charge twice"),
         ("lattice=fcc", "its Lattice cannot be read"),
         (f"cell={LATTICE}", "its cell must be written as Lattice="),
         ("# CELL(abcABC): 4.0 4.0 4.0 90 90 90", "its CELL must be written as Lattice="),

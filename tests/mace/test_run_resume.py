@@ -3,6 +3,7 @@
 import contextlib
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import time
@@ -14,7 +15,9 @@ import pytest
 
 from benchmarks.workloads import perovskite
 from equi_export.screening import output
-from tests.mace.running import COMMAND, CRYSTAL, WATER, run
+from equi_export.screening.first_release import is_read_as_before
+from equi_export.screening.sources import Source, source_frames
+from tests.mace.running import COMMAND, CRYSTAL, ION_INPUTS, WATER, run
 from tests.support import ROOT, water
 
 __all__ = ["run"]
@@ -153,3 +156,37 @@ def test_a_journal_that_cannot_be_written_loses_no_frame(run, tmp_path):
     assert 0 < len(contents(tmp_path / "out.partial.extxyz")) == kept < 6
     assert run(*arguments, "--resume").count("'Qq' is not an element") == 120
     assert contents(tmp_path / "out.extxyz") == contents(tmp_path / "unbroken.extxyz")
+
+
+@pytest.fixture
+def first_release(package, tmp_path, monkeypatch):
+    """A folder in which the first release stopped at a bad frame, once after XYZ frames and once after a PDB's."""
+    shutil.copytree(ROOT / "tests/stored/unfinished-runs-1", tmp_path, dirs_exist_ok=True)
+    for journal in tmp_path.glob("*.journal"):
+        journal.write_text(re.sub(r'(?<="package": ")[^"]*', package.manifest["checksum"], journal.read_text()))
+    (tmp_path / "last.xyz").write_text(CRYSTAL)
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_run_of_the_first_release_goes_on(first_release, run, tmp_path):
+    done = (tmp_path / "xyz.partial.extxyz").read_text()
+    assert [len(frame) for frame in run("in.xyz", "last.xyz", "--resume", output="xyz.extxyz")] == [3, 2, 2]
+    assert "first frame" not in run.messages
+    assert (tmp_path / "xyz.extxyz").read_text().startswith(done)
+    assert len(run("last.xyz", output="xyz.extxyz")) == 1  # its frames count as earlier results
+
+
+def test_frames_that_the_first_release_misread_are_computed_again(first_release, run):
+    frames = run("in.pdb", "last.xyz", "--resume", output="pdb.extxyz")
+    assert [(len(frame), frame.pbc.all()) for frame in frames] == [(2, True)] * 3
+    assert "earlier release" in run.messages
+
+
+@pytest.mark.parametrize(
+    ("comment", "is_same"), [("charge=-1 spin=2", True), ("Charge=-1", False), ("by=O'Neil charge=-1", False)]
+)
+def test_so_are_those_whose_charge_it_passed_over(comment, is_same, tmp_path):
+    (tmp_path / "in.xyz").write_text(WATER.replace("water", comment))
+    [source] = source_frames([Source(tmp_path / "in.xyz")], None, [], print)
+    manifest = {"extra_inputs": ION_INPUTS, "dtype": "float64"}
+    assert is_read_as_before(manifest, iter([source]), output.Progress().after(source)) == is_same

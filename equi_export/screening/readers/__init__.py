@@ -1,1 +1,1 @@
-"""Frames from files as people save them. ASE parses; these modules refuse what it would misread."""
+"""Frames from files as people save them. ASE, gemmi and RDKit parse; these modules mend or refuse misreadings."""

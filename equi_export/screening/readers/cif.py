@@ -15,13 +15,28 @@ from ase.io.cif import CIFBlock, parse_cif
 from equi_export.screening.readers.frame import Frame
 from equi_export.screening.readers.occupancy import check_merged_sites, check_ordered
 from equi_export.screening.readers.text import show_bytes
+from equi_export.screening.readers.values import number_or_text
 
 
 def cif_frames(lines: Iterator[str]) -> Iterator[Frame]:
-    for block in parse_cif(io.StringIO("\n".join(lines))):
+    text = "\n".join(lines)
+    if re.search(r"^\s*_atom_site\.cartn_x", text, re.IGNORECASE | re.MULTILINE):
+        from equi_export.screening.readers.macromolecules import mmcif_frames
+
+        yield from mmcif_frames(text)
+        return
+    if "_atom_site.fract_x" in text:  # the newer spelling of the same tags
+        text = re.sub(r"(?m)^(\s*_\w+)\.", r"\1_", text)
+    text = re.sub(r"(?m)^(\s*_\S*database_code\S*[ \t]+)(\d\w+)", _quoted_if_name, text)
+    for block in parse_cif(io.StringIO(text)):
         # Other blocks describe a publication. ASE also passes over one with broken sites, in silence.
         if any(tag.startswith(("_atom_site_", "_cell_length")) for tag in block):
             yield Frame(partial(_parse, block), repr((block.name, dict(block))))
+
+
+def _quoted_if_name(match: re.Match[str]) -> str:
+    """ASE would make a number of a code such as 1E10."""
+    return f"{match[1]}'{match[2]}'" if isinstance(number_or_text("", match[2]), str) else match[0]
 
 
 def _parse(block: CIFBlock) -> Atoms:

@@ -9,8 +9,10 @@ from typing import Any
 
 import ase.db
 from ase import Atoms
+from ase.db.row import AtomsRow
 
 from equi_export.screening.readers.frame import Frame
+from equi_export.screening.readers.values import add_label
 
 _PAGE_ROWS = 1000
 
@@ -18,7 +20,14 @@ _PAGE_ROWS = 1000
 def database_frames(path: Path, kind: str) -> Iterator[Frame]:
     for row in _rows(_connect(path, kind)):
         origin = {"source_row": row.id, "source_unique_id": row.unique_id}
-        yield Frame(partial(_parse, row), f"{row.unique_id} {row.get('mtime')}", origin)
+        # The first release lost the values of these keys, so its results for such a row do not count as done.
+        hidden = [key for key in row.key_value_pairs if is_hidden_key(key)]
+        yield Frame(partial(_parse, row), " ".join([row.unique_id, str(row.get("mtime")), *hidden]), origin)
+
+
+def is_hidden_key(key: str) -> bool:
+    """Whether a row answers for this key with a value of its own, as it does for `charge`, `mass` and `volume`."""
+    return hasattr(AtomsRow, key)
 
 
 def matching_rows(path: Path, kind: str, query: str) -> set[int]:
@@ -43,9 +52,9 @@ def _rows(database: Any) -> Iterator[Any]:
 
 def _parse(row: Any) -> Atoms:
     atoms = row.toatoms()
-    atoms.info.update(row.key_value_pairs)
+    atoms.info.update({key: vars(row)[key] for key in row.key_value_pairs})
     for key, value in row.data.items():
-        atoms.info[f"data_{key}" if key in atoms.info else key] = value
+        add_label(atoms.info, key, value, "data_")
     if row.get("calculator", "unknown") != "unknown":
         atoms.info["calculator"] = row.calculator
     if row.get("calculator_parameters"):

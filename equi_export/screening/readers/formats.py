@@ -13,15 +13,20 @@ from pathlib import Path
 import ase.io
 from ase.io import formats
 
-from equi_export.screening.readers import lammps
+from equi_export.screening.readers import gromacs, lammps
 from equi_export.screening.readers.cif import cif_frames
 from equi_export.screening.readers.database import database_frames
 from equi_export.screening.readers.frame import Frame, file_fingerprint
 from equi_export.screening.readers.poscar import poscar_frames
+from equi_export.screening.readers.quantum_chemistry import stated_charge_and_spin
 from equi_export.screening.readers.text import CleanCopy, read_lines
 from equi_export.screening.readers.xyz import xyz_frames
 
 DATABASES = ("db", "json")
+# ASE does not know some of these, and takes a file for a program's output if a remark in it names that program.
+_BY_SUFFIX = {".pdb": "proteindatabank", ".ent": "proteindatabank", ".cif": "cif", ".mmcif": "cif", ".gro": "gromacs"}
+_BY_SUFFIX |= {".sdf": "sdf", ".sd": "sdf", ".mol": "mol"}
+_BY_SIGNATURE = {b"- of UlmASE-Tra": "traj", b"SQLite format 3": "db"}
 
 
 def format_of(path: Path) -> str | None:
@@ -29,6 +34,11 @@ def format_of(path: Path) -> str | None:
     if not path.is_file():  # reading a pipe might never end
         path.stat()
         return "bundletrajectory" if is_bundle(path) else None
+    if (suffix := Path(formats.get_compression(path.name)[0]).suffix.lower()) in _BY_SUFFIX:
+        return _BY_SUFFIX[suffix]
+    with path.open("rb") as file:
+        if by_signature := _BY_SIGNATURE.get(file.read(15)):
+            return by_signature
     name = _guess(str(path.absolute()))
     if name and (name in DATABASES or name == "extxyz" or formats.ioformats[name].isbinary):
         return name
@@ -36,6 +46,8 @@ def format_of(path: Path) -> str | None:
     first_lines: list[str] = []
     with contextlib.closing(read_lines(path)) as lines, contextlib.suppress(EOFError):
         first_lines.extend(map(str.rstrip, itertools.islice(lines, 200)))
+    if suffix in (".xyz", ".extxyz") and next(filter(None, first_lines), "").strip().isdecimal():
+        return "extxyz"
     head = io.BytesIO("\n".join([*first_lines, ""]).encode(errors="replace"))
     if re.search(rb"\sxlo\s+xhi\b|^[\d\s.eE+-]+\savec\b", head.getvalue(), re.MULTILINE):  # ASE has no signature
         return "lammps-data"
@@ -51,11 +63,23 @@ def is_bundle(path: Path) -> bool:
 def read_frames(path: Path, kind: str, types: Sequence[int]) -> Iterator[Frame]:
     """`types` has the atomic number of each of LAMMPS's atom types."""
     if kind in ("xyz", "extxyz"):
-        return xyz_frames(read_lines(path))
+        return xyz_frames(read_lines(path), types)
     if kind in DATABASES:
         return database_frames(path, kind)
     if kind == "cif":
         return cif_frames(read_lines(path))
+    if kind == "proteindatabank":  # gemmi and RDKit are imported only for the files that need them
+        from equi_export.screening.readers.macromolecules import pdb_frames
+
+        return pdb_frames(read_lines(path))
+    if kind in ("sdf", "mol"):
+        from equi_export.screening.readers.sdf import sdf_frames
+
+        return sdf_frames(read_lines(path))
+    if kind == "gromacs":
+        return gromacs.gro_frames(read_lines(path))
+    if kind == "gromos":
+        return gromacs.g96_frames(read_lines(path))
     if kind == "vasp":
         return poscar_frames(path)
     if kind == "lammps-data":
@@ -87,8 +111,11 @@ def _trajectory_frames(path: Path) -> Iterator[Frame]:
 
 def _other_frames(path: Path, kind: str) -> Iterator[Frame]:
     form, fingerprint = formats.ioformats[kind], file_fingerprint(path)
+    stated = stated_charge_and_spin(kind, read_lines(path))
+    fingerprint += repr(stated) if stated else ""
     with contextlib.ExitStack() as stack:
         is_text = form.acceptsfd and not form.isbinary
         file = stack.enter_context(CleanCopy(path, read_lines(path))) if is_text else str(path)
         for atoms in ase.io.iread(file, ":", kind, do_not_split_by_at_sign=True):
+            atoms.info = stated | atoms.info
             yield Frame(partial(lambda parsed: parsed, atoms), fingerprint)

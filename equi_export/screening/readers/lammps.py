@@ -15,6 +15,7 @@ from ase.data import atomic_masses, chemical_symbols
 from ase.io.lammpsdata import read_lammps_data
 from ase.io.lammpsrun import read_lammps_dump_text
 
+from equi_export.screening.readers.atom_names import DEUTERIUM_MASS
 from equi_export.screening.readers.frame import Frame, file_fingerprint
 
 # ASE needs an element for each type before the true ones are set.
@@ -22,7 +23,7 @@ _NO_ELEMENTS = ["X"] * 10_000
 # ASE drops these columns of a dump, but keeps any whose name starts with i_ (integers) or d_ (reals).
 _KEPT_AS = {"id": "i_id", "mol": "i_mol", "mass": "d_mass"}
 # Elements that have a standard atomic weight, and deuterium.
-_WEIGHTS = [(z, float(atomic_masses[z])) for z in (*range(1, 84), *range(89, 95))] + [(1, 2.014)]
+_WEIGHTS = [(z, float(atomic_masses[z])) for z in (*range(1, 84), *range(89, 95))] + [(1, DEUTERIUM_MASS)]
 
 
 def dump_frames(lines: Iterator[str], types: Sequence[int]) -> Iterator[Frame]:
@@ -64,8 +65,7 @@ def _parse_dump(rows: list[str], units: str, types: Sequence[int]) -> Atoms:
             raise ValueError(f"it has no ITEM: {name}")
         return found
 
-    if units not in ("metal", "real"):
-        raise ValueError(f"its units are {units}, and only metal and real have lengths in Å")
+    _check_units(units)
     header, count = item("ATOMS"), int(rows[item("NUMBER OF ATOMS") + 1])
     if len(rows) - header - 1 != count:
         raise ValueError(f"it lists {len(rows) - header - 1} of {count} atoms")
@@ -82,6 +82,11 @@ def _parse_dump(rows: list[str], units: str, types: Sequence[int]) -> Atoms:
     return _finish_dump(atoms, types)
 
 
+def _check_units(units: str) -> None:
+    if units not in ("metal", "real"):
+        raise ValueError(f"its units are {units}, and only metal and real have lengths in Å")
+
+
 def _finish_dump(atoms: Atoms, types: Sequence[int]) -> Atoms:
     if atoms.calc is not None:  # a dump has no energy, and ASE makes up 0
         atoms.arrays["forces"], atoms.calc = atoms.calc.results["forces"], None
@@ -93,17 +98,19 @@ def _finish_dump(atoms: Atoms, types: Sequence[int]) -> Atoms:
         stated[:] = 0
     if not stated.any() and "mass" in atoms.arrays:
         stated = _elements_of_masses(atoms.arrays["mass"])
-    return _with_elements(atoms, stated, types)
+    return with_elements(atoms, stated, types)
 
 
 def _parse_data(text: str, types: Sequence[int]) -> Atoms:
-    atoms = read_lammps_data(io.StringIO(text))
+    units = match[1] if (match := re.match(r".*\bunits = (\w+)", text)) else "metal"  # as write_data gives them
+    _check_units(units)
+    atoms = read_lammps_data(io.StringIO(text), units=units)
     stated = np.zeros(len(atoms), int)
     if atoms.has("masses"):
         stated = _elements_of_masses(atoms.get_masses())
     elif "Atom Type Labels" in text and (atoms.numbers != atoms.arrays["type"]).any():
         stated = atoms.numbers.copy()
-    return _with_elements(atoms, stated, types)
+    return with_elements(atoms, stated, types)
 
 
 def _elements_of_masses(masses: np.ndarray) -> np.ndarray:
@@ -116,7 +123,7 @@ def _elements_of_masses(masses: np.ndarray) -> np.ndarray:
     return np.array(numbers, int)[inverse]
 
 
-def _with_elements(atoms: Atoms, stated: np.ndarray, types: Sequence[int]) -> Atoms:
+def with_elements(atoms: Atoms, stated: np.ndarray, types: Sequence[int]) -> Atoms:
     """`stated` has each atom's element as far as the file tells it, and otherwise 0."""
     kinds = atoms.arrays.get("type")
     if kinds is None and not stated.all():

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.calculators.calculator import all_properties
-from ase.data import atomic_numbers
-from ase.io.extxyz import key_val_str_to_dict, read_xyz
+from ase.data import atomic_numbers, chemical_symbols
+from ase.io.extxyz import read_xyz
 
+from equi_export.screening.readers.atom_names import set_elements
+from equi_export.screening.readers.comment import comment_labels
 from equi_export.screening.readers.frame import Frame, bad_frame
+from equi_export.screening.readers.lammps import with_elements
 from equi_export.screening.readers.text import check_decoded
+from equi_export.screening.readers.values import add_label
 
 # The keys that say what the structure is. ASE keeps any other spelling of them as a mere remark.
 _FORMS = {
@@ -27,16 +30,10 @@ _MENTIONS = {"Lattice": r"\blattice\s*=", "pbc": r"\bpbc\s*=", "Properties": r"\
 _FORCES = "forces of the input"
 _FLAGS = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
 _OTHER_CELL = re.compile(r"\b(lattice|cell|box)[\w()]*\W+(?:-?\d[\d.e+-]*[^\w.]+){2}-?\d", re.IGNORECASE)
-_EMPTY_VALUE = re.compile(r"""=(""|'')(?=\s|$)""")
-_OTHER_QUOTES = re.compile(r"['\\{\[]")
-_STANDARD_VALUE = re.compile(
-    r'(?<!\S)(?:(Lattice|stress|virial)="((?:[-.\de]+ ){8}[-.\de]+)"'
-    r'|(pbc)="([TF ]+)"|(Properties)=(species:[\w:]+))(?!\S)'
-)
-_DIGITS_AS_NAME = re.compile(r'="?(0\d+|\d{19,})"?(?=\s|$)')
+_NAMES = "names of the input"
 
 
-def xyz_frames(lines: Iterator[str]) -> Iterator[Frame]:
+def xyz_frames(lines: Iterator[str], types: Sequence[int]) -> Iterator[Frame]:
     """A frame reaches to the next line that is a lone integer, so a wrong count spoils no other frame.
 
     ASE's own reader scans the whole file first, and takes a blank line between frames for its end.
@@ -45,14 +42,14 @@ def xyz_frames(lines: Iterator[str]) -> Iterator[Frame]:
     rows: list[str] = []
     for line in lines:
         if (stripped := line.strip()).isdecimal():
-            yield from _frames_of(head, rows)
+            yield from _frames_of(head, rows, types)
             head, rows = [stripped, next(lines, "")], []
         elif stripped:
             rows.append(stripped)
-    yield from _frames_of(head, rows)
+    yield from _frames_of(head, rows, types)
 
 
-def _frames_of(head: list[str], rows: list[str]) -> Iterator[Frame]:
+def _frames_of(head: list[str], rows: list[str], types: Sequence[int]) -> Iterator[Frame]:
     """The frame with this count and comment line, and a bad frame for any lines left over after it."""
     end = 0
     if head:
@@ -66,32 +63,65 @@ def _frames_of(head: list[str], rows: list[str]) -> Iterator[Frame]:
             return
         else:
             text = "\n".join([*head, *rows[:end], ""])
-            yield Frame(partial(_parse, text, rows[:count]), text)
+            yield Frame(partial(_parse, text, rows[:count], types), text)
     if len(rows) > end:
         yield bad_frame(ValueError(f"expected the number of atoms, got {rows[end][:60]!r}"))
 
 
-def _parse(text: str, rows: list[str]) -> Atoms:
+def _parse(text: str, rows: list[str], types: Sequence[int]) -> Atoms:
     if not text.isascii():
         check_decoded(text)
     count, comment, body = text.split("\n", 2)
-    if "\nVEC" in body:  # the cell follows the atoms, and the comment is plain text
-        return next(read_xyz(io.StringIO(text), 0))
+    labels = _parse_comment(rows, comment.strip(), body.splitlines()[len(rows) :] if "\nVEC" in body else [])
     # ASE is shown no labels: it would put them in a calculator, with a slow copy of the atoms.
-    labels = _parse_comment(rows, comment.strip())
     structure = {key: labels.pop(key) for key in _FORMS if key in labels}
-    structure["Properties"] = structure["Properties"].replace(":forces:", f":{_FORCES}:")
-    atoms = next(read_xyz(io.StringIO(f"{count}\n-\n{body}"), 0, lambda _: structure))
+    columns = structure["Properties"].replace(":forces:", f":{_FORCES}:")
+    # It is shown no names either, unless another column has the atomic numbers, since it takes only plain symbols.
+    has_numbers = re.search(r"(^|:)(Z|numbers):I:", columns)
+    structure["Properties"] = columns if has_numbers else re.sub(r"(species|symbols):[SI]:1", f"{_NAMES}:S:1", columns)
+    table = "\n".join([count, "-", *rows, ""])
+    atoms = next(read_xyz(io.StringIO(table), 0, lambda _: structure))
     if _FORCES in atoms.arrays:
         atoms.arrays["forces"] = atoms.arrays.pop(_FORCES)
+    if _NAMES in atoms.arrays:
+        _name_elements(atoms, atoms.arrays.pop(_NAMES).tolist(), comment, types)
     if "stress" in labels:
         labels["stress"] = labels["stress"].take([0, 4, 8, 5, 2, 1])  # Voigt's order, as ASE gives it
     atoms.info = labels
     return atoms
 
 
-def _parse_comment(rows: list[str], line: str) -> dict[str, Any]:
-    info: dict[str, Any] = _key_values(line) if "=" in line else {"comment": line} if line else {}
+def _name_elements(atoms: Atoms, names: list[str], comment: str, types: Sequence[int]) -> None:
+    """The names may be symbols, labels such as O1, atomic numbers, or LAMMPS's atom types."""
+    symbols = [name.capitalize() for name in names]
+    if atomic_numbers.keys() >= set(symbols):
+        atoms.numbers[:] = [atomic_numbers[symbol] for symbol in symbols]
+    elif all(name.isdecimal() for name in names):
+        numbers = np.array(names, int)
+        # Types count from 1. So do the atomic numbers of a hydrogen molecule, but hardly any others.
+        is_from_one = numbers.max() == len(set(names)) and (numbers.max() > 1 or atoms.pbc.any())
+        if types or is_from_one or "timestep" in comment.lower():
+            atoms.arrays["type"] = numbers
+            with_elements(atoms, np.zeros_like(numbers), types)
+        elif numbers.max() >= len(chemical_symbols):
+            raise ValueError(f"{numbers.max()} is not an atomic number")
+        else:
+            atoms.numbers[:] = numbers
+    else:
+        set_elements(atoms, names, likely=symbols, advice="write its symbol in the usual case")
+        add_label(atoms.arrays, "atomtypes", np.array(names), "xyz_")
+
+
+def _parse_comment(rows: list[str], line: str, vectors: list[str]) -> dict[str, Any]:
+    """`vectors` are those of a cell that follows the atoms, in lines that start with VEC."""
+    info: dict[str, Any] = comment_labels(line) if "=" in line else {"comment": line} if line else {}
+    if vectors:
+        cell = np.zeros((3, 3))
+        for axis, (name, *vector) in enumerate(map(str.split, vectors)):
+            if name != f"VEC{axis + 1}" or len(vector) != 3 or axis > 2:
+                raise ValueError(f"expected VEC{axis + 1} and three numbers, got {vectors[axis][:60]!r}")
+            cell[axis] = vector
+        info |= {"Lattice": cell.T, "pbc": [axis < len(vectors) for axis in range(3)]}
     for key, form in _FORMS.items():
         if key not in info:
             _respell(info, key)
@@ -104,26 +134,6 @@ def _parse_comment(rows: list[str], line: str) -> dict[str, Any]:
     elif "Lattice" not in info and (other := _OTHER_CELL.search(line)):
         raise ValueError(f'its {other[1]} must be written as {_FORMS["Lattice"]}, or add pbc="F F F" for a molecule')
     info["Properties"] = _columns(info.get("Properties", "species:S:1:pos:R:3"), rows)
-    return info
-
-
-def _key_values(line: str) -> dict[str, Any]:
-    info: dict[str, Any] = {}
-
-    def take(match: re.Match[str]) -> str:
-        key, text = filter(None, match.groups())
-        info[key] = text if key in ("Properties", "pbc") else np.array(text.split(), float).reshape(3, 3).T
-        return ""
-
-    # ASE goes through a line by characters, and most of them are in these few values.
-    rest = line if _OTHER_QUOTES.search(line) else _STANDARD_VALUE.sub(take, line)
-    # After an empty value, ASE would take the next key and value for this one's text.
-    if rest.strip():
-        info.update(key_val_str_to_dict(_EMPTY_VALUE.sub(r'="_JSON \\"\\""', rest)))
-    for match in _DIGITS_AS_NAME.finditer(line):  # as a number, an identifier such as 00123 would lose digits
-        key = line[: match.start()].rpartition(" ")[2]
-        if key in info and key not in all_properties:
-            info[key] = match[1]
     return info
 
 
@@ -141,7 +151,7 @@ def _respell(info: dict[str, Any], key: str) -> None:
 
 
 def _periodic(value: Any) -> list[bool]:
-    words = value.replace(",", " ").split() if isinstance(value, str) else np.ravel(value).tolist()
+    words = value.strip("[]{}").replace(",", " ").split() if isinstance(value, str) else np.ravel(value).tolist()
     flags = [str(word).lower().strip(".") for word in words]
     if len(flags) not in (1, 3) or not all(flag in _FLAGS for flag in flags):
         raise ValueError(f"its pbc is {value!r}: write it as {_FORMS['pbc']}")

@@ -1,0 +1,48 @@
+"""Whether an unfinished run of the first release can go on, or holds results for structures that it misread."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ase import Atoms
+
+from equi_export.package.extra_inputs import extra_inputs_of
+from equi_export.package.manifest import Manifest
+from equi_export.screening.batches import parsed
+from equi_export.screening.output import Progress
+from equi_export.screening.sources import SourceFrame
+from equi_export.structures.extras import extras_of
+
+# After a lone apostrophe in an XYZ comment, it saw no more keys.
+_HIDDEN_KEYS = re.compile(r"\d+\n[^'\n]*'[^'\n]*=[^'\n]*\n")
+
+
+def is_read_as_before(manifest: Manifest, frames: Iterator[SourceFrame], progress: Progress) -> bool:
+    """Where that release misread a format, today's frames have other fingerprints, and so another digest."""
+    own_keys = [key for extra in extra_inputs_of(manifest) for key in (extra.name, extra.key)]
+    passed = Progress()
+    for source in itertools.islice(frames, progress.frames):
+        passed = passed.after(source)
+        if own_keys and not _has_same_inputs(manifest, source, own_keys):
+            return False
+    return passed.digest == progress.digest
+
+
+def _has_same_inputs(manifest: Manifest, source: SourceFrame, own_keys: Sequence[str | None]) -> bool:
+    """That release looked for the charge and the spin under the model's own keys alone."""
+    if isinstance(atoms := parsed(source), str):
+        return True
+    then = atoms.copy()
+    then.info = {key: value for key, value in atoms.info.items() if key in own_keys}
+    then.arrays = {key: array for key, array in atoms.arrays.items() if key in (*own_keys, "numbers", "positions")}
+    return _inputs(manifest, then) == _inputs(manifest, atoms) and not _HIDDEN_KEYS.match(source.frame.fingerprint)
+
+
+def _inputs(manifest: Manifest, atoms: Atoms) -> list[Any] | None:
+    try:
+        return [values.tolist() for values in extras_of(atoms, manifest, {})]
+    except ValueError:
+        return None
