@@ -59,7 +59,7 @@ def test_export_reports_stages_verifies_and_changes_nothing(pair):
     _, package, stages, untouched = pair
     verbs = [stage.split()[0] for stage in stages]
     assert verbs == ["converting", "tracing", "compiling", "verifying", "writing", "wrote"]
-    assert len({shapes[0][0] for shapes in package.manifest["verified"]["shapes"]}) == 4
+    assert len({shapes[0][0] for shapes in package.manifest["verified"]["shapes"]}) == 5
     assert package.manifest["backends"] == {"harmonics.f.m": "cpp"}
     assert untouched
 

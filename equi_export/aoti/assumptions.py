@@ -10,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from equi_export.torch_private.tracing import first_symbol
-from equi_export.tracing.diagnosis import Bounds, sample_sizes
+from equi_export.tracing.proof import Bounds, at_least, is_proved
 
 # With no bound on a size, Inductor picks 32-bit offsets if they serve the example. With one, it picks 64-bit offsets
 # wherever they could overflow. This bound lets a single axis keep 32 bits, with room for a last, partial block.
@@ -23,7 +23,7 @@ _TUNING = ("need_use_acc_helper",)
 def unproven_assumptions(
     program: ExportedProgram, shapes: Sequence[Sequence[sympy.Expr]], bounds: Bounds
 ) -> list[sympy.Basic]:
-    """Return the conditions that compiling `program` relied on, and that some sizes within `bounds` do not meet.
+    """Return the conditions that compiling `program` relied on, and that are not proved for all sizes within `bounds`.
 
     `shapes` has the sizes of each input tensor, in the symbols that `bounds` and the conditions use.
     """
@@ -40,7 +40,8 @@ def unproven_assumptions(
         for guard in free[0][0].node.shape_env.guards
         if guard.expr.free_symbols <= symbols.keys() and not any(name in str(guard.sloc) for name in _TUNING)
     ]
-    return [one for one in dict.fromkeys(conditions) if not all(one.subs(some) for some in sample_sizes(one, bounds))]
+    # Like the tracer, Inductor writes code for sizes from 2 that serves 0 and 1 too. Verification runs at both.
+    return [one for one in dict.fromkeys(conditions) if not is_proved(one, at_least(2, bounds))]
 
 
 def margin(condition: sympy.Basic) -> sympy.Expr:

@@ -88,15 +88,24 @@ def compile_graph(traced: Traced, signature: Signature, native: NativeCode, fold
             size: (low, min(high or LARGEST_GPU_SIZE, LARGEST_GPU_SIZE)) for size, (low, high) in traced.bounds.items()
         }
         traced = traced._replace(bounds=bounds)  # type: ignore[arg-type]
-    archive, assumptions = _compile(traced, signature, [], native, folder)
-    if assumptions:  # they are known only now, so the checks for them take a second compile
+    of_tracer = list(traced.assumptions)
+    archive, found = _compile(traced, signature, of_tracer, native, folder)
+    if of_tracer:
+        warnings.warn(
+            f"equi_export.export: the model's ops were traced for sizes with {_in_words(traced, of_tracer)}, as the "
+            "example has, and the package refuses others.",
+            stacklevel=3,
+        )
+    of_inductor = [one for one in found if one not in of_tracer]
+    assumptions = of_tracer + of_inductor
+    if of_inductor:  # they are known only now, so the checks for them take a second compile
         archive, again = _compile(traced, signature, assumptions, native, folder)
         if not set(again) <= set(assumptions):
             raise ExportError(
                 f"Inductor assumed {_in_words(traced, again)} of the sizes, and other things the time before"
             )
         warnings.warn(
-            f"equi_export.export: Inductor compiled this model for sizes with {_in_words(traced, assumptions)}, as the "
+            f"equi_export.export: Inductor compiled this model for sizes with {_in_words(traced, of_inductor)}, as the "
             "example has, and the package refuses others. Naming the op that needs that in `fallback_ops` lifts it.",
             stacklevel=3,
         )

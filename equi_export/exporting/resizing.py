@@ -17,12 +17,15 @@ def resized_examples(signature: Signature, traced: Traced) -> Iterator[list[Tens
     yield tensors
     example = {e: size for shape, x in zip(traced.shapes, tensors) for e, size in zip(shape, x.shape) if e.is_Symbol}
     generator = torch.Generator().manual_seed(0)
-    for resize in (lambda size, i: size + size // 4 + 3 + i, lambda size, i: size // 2 + 1, lambda size, i: 1):
+    tried = [example]
+    # torch traces and compiles for sizes from 2, and takes it on trust that the same code serves 1 and 0.
+    for resize in (lambda n, i: n + n // 4 + 3 + i, lambda n, i: n // 2 + 1, lambda n, i: 1, lambda n, i: 0):
         sizes = {}
         for i, (symbol, size) in enumerate(example.items()):
             lower, upper = traced.bounds[symbol]
             sizes[symbol] = max(lower, min(resize(size, i), upper or 2**62))
-        if sizes != example and all(condition.subs(sizes) for condition in traced.assumptions):
+        if sizes not in tried and traced.accepts(sizes):
+            tried.append(sizes)
             yield [
                 _resized(x, [int(e.xreplace(sizes)) for e in shape], generator)
                 for x, shape in zip(tensors, traced.shapes)

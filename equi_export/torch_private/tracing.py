@@ -49,6 +49,23 @@ def written_alike(first: Any, second: Any) -> bool:
     return str(first) == str(second)
 
 
+def is_known(environment: ShapeEnv, condition: Any) -> bool:
+    """Whether the tracer takes `condition` to be true without a guard. Any public way to ask would add one."""
+    return bool(environment._maybe_evaluate_static(condition))
+
+
+def holds_over_ranges(condition: Any, ranges: Mapping[Any, tuple[int, int | None]]) -> bool:
+    """Whether torch's interval arithmetic shows `condition` for all integers in `ranges`. None is no upper end."""
+    from torch.utils._sympy.numbers import int_oo
+    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+    given = {symbol: ValueRanges(low, int_oo if high is None else high) for symbol, (low, high) in ranges.items()}
+    try:
+        return bool(bound_sympy(condition, given).lower)
+    except (KeyError, AttributeError, NotImplementedError):  # it has no rule for some function in the condition
+        return False
+
+
 def first_symbol(size: Any) -> Any:
     """Return the symbol that a size began as, which guards still name after the size has been fixed."""
     return size.node._expr

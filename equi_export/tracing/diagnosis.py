@@ -3,30 +3,56 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
-import random
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
+from unittest import mock
 
 import sympy
 import torch
 
 from equi_export.package.errors import ExportError
-from equi_export.torch_private.tracing import SCRIPT_CALLABLES, GuardOnDataDependentSymNode, ShapeEnv
+from equi_export.torch_private.tracing import (
+    SCRIPT_CALLABLES,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    is_known,
+)
 from equi_export.tracing.signature import Axis
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), str(Path(contextlib.__file__)), "<")
+_OWN_MODULES = {"torch", "equi_export", "sympy", *sys.stdlib_module_names}
 _SCRIPT_REMEDY = "Call the Python function that it was scripted from, or set PYTORCH_JIT=0 before importing torch."
 _NOT_0_OR_1 = {(sympy.Ne, (0,)), (sympy.Ne, (1,)), (sympy.Ge, (2,)), (sympy.Gt, (1,))}
+# The methods of a symbolic number that compare it, each with the two answers that it can find.
+_COMPARISONS = {
+    **dict.fromkeys(("__eq__", "__ne__"), ("==", "!=")),
+    **dict.fromkeys(("__lt__", "__ge__"), ("<", ">=")),
+    **dict.fromkeys(("__gt__", "__le__"), (">", "<=")),
+    **dict.fromkeys(("__sym_min__", "__sym_max__"), (">=", "<=")),
+}
+_SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
-Bounds = dict[sympy.Symbol, tuple[int, int | None]]
+
+class Condition(NamedTuple):
+    expression: sympy.Basic
+    line: str  # of the user's code
 
 
 def _user_line(frames: Iterable[traceback.FrameSummary]) -> str:
     own = [f"{frame.filename}:{frame.lineno}" for frame in frames if not frame.filename.startswith(_LIBRARIES)]
     return own[-1] if own else "an unknown line"
+
+
+def _is_users(frame: FrameType) -> bool:
+    """Whether this is the model's code. What is typed at a prompt has no file, but it has a module."""
+    is_generated = frame.f_code.co_filename.startswith("<") and frame.f_globals.get("__name__") != "__main__"
+    return not is_generated and frame.f_globals.get("__name__", "").partition(".")[0] not in _OWN_MODULES
 
 
 @contextlib.contextmanager
@@ -54,15 +80,15 @@ class LocatingShapeEnv(ShapeEnv):
         self.lines: list[str] = []
         self.asked_by_user: set[int] = set()
         self.script_lines: set[str] = set()
+        self._questions: dict[tuple[sympy.Expr, sympy.Expr, str], str] = {}
 
     def evaluate_expr(self, *args: Any, **kwargs: Any) -> Any:
         result = super().evaluate_expr(*args, **kwargs)
         if len(self.guards) > len(self.lines):
-            stack = traceback.extract_stack()
-            askers = [caller for caller, frame in itertools.pairwise(stack) if frame.name == "__bool__"]
-            if not all(asker.filename.startswith(_LIBRARIES) for asker in askers):
+            frames = itertools.pairwise(frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+            if any(frame.f_code.co_name == "__bool__" and _is_users(caller) for frame, caller in frames):
                 self.asked_by_user.update(range(len(self.lines), len(self.guards)))
-            self.lines += [_user_line(stack)] * (len(self.guards) - len(self.lines))
+            self.lines += [_user_line(traceback.extract_stack())] * (len(self.guards) - len(self.lines))
         return result
 
     def is_routine(self, guard: int) -> bool:
@@ -76,6 +102,38 @@ class LocatingShapeEnv(ShapeEnv):
         return any(
             guard.expr == sympy.Eq(symbol - 1, 1) and i not in self.asked_by_user for i, guard in enumerate(self.guards)
         )
+
+    def unguarded_questions(self) -> Iterator[Condition]:
+        """Yield the comparisons in the user's code that torch answered with no guard, each with its answer."""
+        for (left, right, relation), line in self._questions.items():
+            yield Condition(sympy.Rel(self.replace(left), self.replace(right), relation, evaluate=False), line)
+
+    @contextlib.contextmanager
+    def noting_questions(self) -> Iterator[None]:
+        """torch takes each size to be 2 or more, so it answers `n > 0` at once and keeps no record of that."""
+
+        def noting(method: Any, answers: Sequence[str]) -> Any:
+            def noted(number: Any, other: Any) -> Any:
+                frame: Any = sys._getframe(1)
+                # bool(n) and torch.sym_max(n, 1) get here by way of some frames of torch's.
+                while frame.f_code.co_filename == torch.__file__ or "torch_function" in frame.f_code.co_name:
+                    frame = frame.f_back
+                if _is_users(frame) and isinstance(other, (int, float, *_SYMBOLIC)):
+                    self._note(number, other, answers, f"{frame.f_code.co_filename}:{frame.f_lineno}")
+                return method(number, other)
+
+            return noted
+
+        with contextlib.ExitStack() as patches:
+            for kind, (name, answers) in itertools.product(_SYMBOLIC, _COMPARISONS.items()):
+                patches.enter_context(mock.patch.object(kind, name, noting(getattr(kind, name), answers)))
+            yield
+
+    def _note(self, first: Any, second: Any, answers: Sequence[str], line: str) -> None:
+        left, right = (x.node.expr if isinstance(x, _SYMBOLIC) else sympy.sympify(x + 0) for x in (first, second))
+        for relation in answers:
+            if first.node.shape_env is self and is_known(self, sympy.Rel(left, right, relation)):
+                self._questions.setdefault((left, right, relation), line)
 
     @contextlib.contextmanager
     def noting_scripts(self) -> Iterator[None]:
@@ -130,28 +188,3 @@ def check_frozen_axes(
                 f"axis {dim} of {list(names)[i]} has to stay dynamic, but the model fixes it at {size}, "
                 f"at {line}. {cause}"
             )
-
-
-def check_guards(environment: LocatingShapeEnv, bounds: Bounds, declared: Bounds) -> None:
-    """Refuse a graph that is right only for some of the sizes that its package would accept.
-
-    The model's own branch on a size must not narrow the `declared` sizes in silence either.
-    """
-    for i, (guard, line) in enumerate(zip(environment.guards, environment.lines)):
-        condition = environment.replace(guard.expr)
-        if condition.free_symbols <= bounds.keys() and not environment.is_routine(i):
-            for sizes in sample_sizes(condition, declared if i in environment.asked_by_user else bounds):
-                if not condition.subs(sizes):
-                    raise ExportError(
-                        f"the model's code path depends on a size at {line}: it was traced with {condition}, which "
-                        f"fails for {sizes}. Remove that branch, or fix the size with `dynamic_shapes`."
-                    )
-
-
-def sample_sizes(condition: sympy.Basic, bounds: Bounds) -> Iterator[dict[sympy.Symbol, int]]:
-    """Yield sizes within `bounds` that could break `condition`: small ones, and those near each of its numbers."""
-    generator = random.Random(0)
-    near = [abs(int(number)) + step for number in condition.atoms(sympy.Integer) for step in (-1, 0, 1)]
-    for size, alike in itertools.product([*range(2, 12), *near, 1009], (True, False)):
-        sizes = {symbol: size if alike else generator.randint(2, 2 * size + 2) for symbol in condition.free_symbols}
-        yield {s: min(max(n, 2, bounds[s][0]), bounds[s][1] or n + 2) for s, n in sizes.items()}

@@ -2,7 +2,7 @@
 
 `torch.export` cannot see through `autograd.grad`, so the model is traced with `make_fx` first.
 That tracer forgets what it assumed about sizes. Here those assumptions are collected, and each
-becomes a check in the package or an error.
+is proved, or becomes a check in the package or an error.
 """
 
 from __future__ import annotations
@@ -10,8 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -20,7 +19,9 @@ from torch import Tensor
 
 from equi_export.torch_private.core import pytree
 from equi_export.torch_private.tracing import FakeTensorMode, ShapeEnv, make_fx, new_size
-from equi_export.tracing.diagnosis import LocatingShapeEnv, check_frozen_axes, check_guards, explaining_failures
+from equi_export.tracing.conditions import settle_conditions
+from equi_export.tracing.diagnosis import LocatingShapeEnv, check_frozen_axes, explaining_failures
+from equi_export.tracing.proof import Bounds, is_proved
 from equi_export.tracing.rewrites import pin_default_dtype, spell_out_view_copies
 from equi_export.tracing.signature import Axis, Signature
 
@@ -35,9 +36,14 @@ class Traced(NamedTuple):
     outputs: Any  # the model's outputs, as fake tensors
     shapes: list[list[sympy.Expr]]
     hints: list[list[int]]  # the sizes that were traced
-    bounds: dict[sympy.Symbol, tuple[int, int | None]]
+    bounds: Bounds
     labels: dict[sympy.Symbol, str]
-    assumptions: Sequence[sympy.Basic] = ()  # what the compiler took the sizes to be
+    assumptions: Sequence[sympy.Basic] = ()  # further conditions on the sizes, which the package checks
+
+    def accepts(self, sizes: Mapping[sympy.Symbol, int]) -> bool:
+        """Whether the package takes these values of its free sizes."""
+        within = all(low <= sizes[size] <= (high or sizes[size]) for size, (low, high) in self.bounds.items())
+        return within and all(is_proved(one, {s: (n, n) for s, n in sizes.items()}) for one in self.assumptions)
 
     def describe(self, sizes: Sequence[Any]) -> list[int | str]:
         """Sizes as the manifest gives them: numbers, names and formulas."""
@@ -95,7 +101,7 @@ def _runs(model: torch.nn.Module, signature: Signature, shapes: Sequence[Sequenc
 def _accepts_example(traced: Traced, tensors: Sequence[Tensor]) -> bool:
     pairs = [(e, size) for shape, x in zip(traced.shapes, tensors) for e, size in zip(shape, x.shape)]
     values = {expression: size for expression, size in pairs if expression.is_Symbol}
-    return all(expression.xreplace(values) == size for expression, size in pairs)
+    return all(expression.xreplace(values) == size for expression, size in pairs) and traced.accepts(values)
 
 
 def _trace(
@@ -118,7 +124,7 @@ def _trace(
         with mode:
             fakes.append(torch.empty(sizes, dtype=x.dtype, device=x.device))
     symbols = [[size.node.expr if isinstance(size, torch.SymInt) else size for size in fake.shape] for fake in fakes]
-    declared = {own[dim]: (axis.lower, axis.upper) for own, given in zip(symbols, axes) for dim, axis in given.items()}
+    declared = {own[dim]: axis for own, given in zip(symbols, axes) for dim, axis in given.items()}
     results = []
 
     def run(*tensors: Tensor) -> list[Tensor]:
@@ -132,14 +138,14 @@ def _trace(
         shapes = [[size + ((i, dim) in changed) for dim, size in enumerate(one)] for i, one in enumerate(hints)]
         return _runs(model, signature, shapes)
 
-    with torch.enable_grad(), mode, environment.noting_scripts():
+    with torch.enable_grad(), mode, environment.noting_scripts(), environment.noting_questions():
         graph = make_fx(run, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
     shapes = [[environment.replace(sympy.sympify(size)) for size in shape] for shape in symbols]
     check_frozen_axes(signature.tensors, axes, symbols, environment, runs_if_larger)
     free = list(dict.fromkeys(size for size in itertools.chain(*shapes) if size.is_Symbol))
-    needed = _smallest_sizes(graph, environment)
-    bounds = {symbol: _bounds(environment, symbol, max(needed[symbol], declared[symbol][0])) for symbol in free}
-    check_guards(environment, bounds, declared)
+    ranges: Bounds = {size: (declared[size].lower, declared[size].upper) for size in free}
+    required = [size for size in free if declared[size].required]
+    bounds, assumptions = settle_conditions(graph.graph, environment, ranges, required)
     given = {
         environment.replace(size.node.expr): name.rstrip("'")
         for name, size in named.items()
@@ -151,7 +157,7 @@ def _trace(
     with torch.no_grad(), mode:
         graph = make_fx(torch.func.functionalize(graph), tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
     spell_out_view_copies(graph)
-    return Traced(graph, results[0], shapes, hints, bounds, labels)
+    return Traced(graph, results[0], shapes, hints, bounds, labels, assumptions)
 
 
 def _as_tensor(output: Any) -> Tensor:
@@ -183,30 +189,3 @@ def _new_size(environment: ShapeEnv, hint: int, axis: Axis) -> Any:
         upper = axis.upper or torch.iinfo(torch.int64).max
         environment.constrain_symbol_range(size.node.expr, max(axis.lower, 2), upper)
     return size
-
-
-def _smallest_sizes(module: torch.fx.GraphModule, environment: ShapeEnv) -> Counter[sympy.Expr]:
-    """Find the sizes that x[1] and x[:2] need. They leave no guard, as the tracer takes every size to be 2 or more."""
-    needed: Counter[sympy.Expr] = Counter()
-    for node in module.graph.nodes:
-        if node.target in (torch.ops.aten.select.int, torch.ops.aten.slice.Tensor) and len(node.args) > 2:
-            source, dim, start, *rest = node.args
-            size = source.meta["val"].shape[dim]
-            if not isinstance(size, torch.SymInt) or not isinstance(start, int):
-                continue
-            if node.target is torch.ops.aten.select.int:
-                reach = max(start + 1, -start)
-            elif isinstance(length := node.meta["val"].shape[dim], int):
-                reach = max(start + length, -start) if rest and length else 0
-            else:
-                continue
-            needed |= Counter({environment.replace(size.node.expr): reach})
-    return needed
-
-
-def _bounds(environment: LocatingShapeEnv, symbol: sympy.Symbol, needed: int) -> tuple[int, int | None]:
-    limits = environment.var_to_range[symbol]
-    bounded = isinstance(limits.upper, sympy.Integer) and limits.upper < 2**40
-    routine = all(environment.is_routine(i) for i, guard in enumerate(environment.guards) if guard.expr.has(symbol))
-    lower = int(limits.lower) - 2 if routine or limits.lower == 2 else int(limits.lower)
-    return max(lower, needed), int(limits.upper) if bounded else None
