@@ -67,6 +67,7 @@ class Linear(_StandIn):
     weight_numel: int
     bias_numel: int
     irreps_in: Any
+    irreps_out: Any
 
     def __init__(self, source: Any) -> None:
         super().__init__()
@@ -91,6 +92,9 @@ class Linear(_StandIn):
         self.f = Evaluator(PathSum.build(sizes, [source.irreps_out.dim], paths), dense=True)
 
     def forward(self, features: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+        if not self.weight_numel and not self.bias_numel:
+            # With no path, e3nn's layer takes an input of any width. MACE's readout of dipoles relies on that.
+            return features.new_zeros(*features.shape[:-1], self.irreps_out.dim)
         parameters = [
             self._own_or_given(name, given, numel) if numel else features.new_zeros(0)
             for name, given, numel in (("weight", weight, self.weight_numel), ("bias", bias, self.bias_numel))

@@ -97,12 +97,20 @@ def _per_monomial(basis: np.ndarray) -> tuple[list[tuple[int, ...]], np.ndarray]
 
 
 class ChebyshevBasis(torch.nn.Module):
-    """`mace.modules.radial.ChebychevBasis`, whose own code fixes the number of edges."""
+    """`mace.modules.radial.ChebychevBasis`, by a recurrence. MACE calls a function that has no derivative in torch."""
 
     def __init__(self, source: Any) -> None:
         super().__init__()
         self.n, self.num_basis, self.r_max = torch.nn.Buffer(source.n), source.num_basis, source.r_max
 
     def forward(self, x: Tensor) -> Tensor:
-        # torch gives this function no derivative, so MACE's forces lack that part too.
-        return torch.special.chebyshev_polynomial_t(x.detach(), self.n)
+        polynomials = [torch.ones_like(x), x]
+        while len(polynomials) <= self.num_basis:
+            polynomials.append(2 * x * polynomials[-1] - polynomials[-2])
+        return torch.cat(polynomials[1:], dim=-1)
+
+
+def add_chebyshev_slope(basis: Any, arguments: tuple[Tensor], values: Tensor) -> Tensor:
+    """A forward hook that gives MACE's own basis its derivative, n U(n - 1), and leaves its values as they are."""
+    [x] = arguments
+    return values + (x - x.detach()) * basis.n * torch.special.chebyshev_polynomial_u(x.detach(), basis.n - 1)

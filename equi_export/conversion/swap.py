@@ -87,7 +87,12 @@ def convert_with_outcomes(model: torch.nn.Module, share_tensors: bool = False) -
 
 
 def copy_model(model: torch.nn.Module, memo: dict[int, Any] | None = None) -> torch.nn.Module:
-    return copy.deepcopy(model, _uncopyable_parts(model) | (memo or {}))
+    """Return a deep copy. In that of a MACE with a Chebyshev basis, the forces are the gradient of the energy."""
+    twin = copy.deepcopy(model, _uncopyable_parts(model) | (memo or {}))
+    for module in twin.modules():
+        if not isinstance(module, torch.jit.ScriptModule) and forward_owner(module) == ("mace", "ChebychevBasis"):
+            module.register_forward_hook(mace_layers.add_chebyshev_slope)
+    return twin
 
 
 def _uncopyable_parts(model: torch.nn.Module) -> dict[int, Any]:

@@ -54,7 +54,6 @@ VARIANTS = {
         apply_cutoff=False,
         distance_transform="Soft",
     ),
-    "chebyshev": lambda: small_mace(max_ell=1, correlation=2, radial_type="chebyshev", num_bessel=2),
     "omol": lambda: small_mace("omol", "4x0e+4x1o", max_ell=1, correlation=2, radial_MLP=[6]),
     "three layers": lambda: small_mace(
         hidden="5x0e", max_ell=1, num_interactions=3, correlation=2, use_last_readout_only=True

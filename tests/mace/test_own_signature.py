@@ -19,12 +19,12 @@ def with_charge_and_spin():
     return mace_model(**TOY_SHAPE, embedding_specs=specs)
 
 
-def with_dipoles():
+def with_dipoles(readout="4x1o"):
     from e3nn import o3
     from mace import modules
 
     block = modules.RealAgnosticResidualInteractionBlock
-    irreps = {"hidden_irreps": o3.Irreps("4x0e+4x1o"), "MLP_irreps": o3.Irreps("4x1o")}
+    irreps = {"hidden_irreps": o3.Irreps("4x0e+4x1o"), "MLP_irreps": o3.Irreps(readout)}
     return modules.AtomicDipolesMACE(
         **{"r_max": 4.0, "num_bessel": 4, "num_polynomial_cutoff": 5, "max_ell": 1, "num_interactions": 2},
         **{"interaction_cls": block, "interaction_cls_first": block, "correlation": 2, "radial_MLP": [8], **irreps},
@@ -34,6 +34,17 @@ def with_dipoles():
     )
 
 
+@pytest.mark.filterwarnings("error:equi_export")
+def test_a_readout_of_dipoles_whose_gate_has_no_vectors_matches(float64):
+    model = with_dipoles(readout="4x0e").eval()
+    batch = batch_of(model, [water()])
+    expected = model(dict(batch))
+    assert expected["dipole"].abs().max() > 1e-3
+    with equi_export.backend("aten"):
+        assert_matches(equi_export.convert(model)(dict(batch)), expected)
+
+
+@pytest.mark.filterwarnings("error:equi_export")
 @pytest.mark.parametrize("build", [with_charge_and_spin, with_dipoles])
 def test_it_takes_two_traces_at_most(build, float64, monkeypatch):
     model, traces = build(), []
