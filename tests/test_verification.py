@@ -15,6 +15,7 @@ from equi_export.aoti import native
 from equi_export.exporting import workspace
 from equi_export.exporting.subject import prepare
 from equi_export.exporting.verify import verify_potential
+from equi_export.package.known_answer import record_answer, wrong_output
 from equi_export.potentials import structures
 from tests.small_potentials import GLOBAL_STEPS, Assembled, convolution, summed
 from tests.support import ROOT, assert_matches
@@ -57,6 +58,41 @@ def test_an_error_in_one_element_of_89_is_seen(monkeypatch):
             verify(model)
     keep_only(monkeypatch, "cluster")
     assert verify(model)
+
+
+@pytest.mark.parametrize("call", [0, 1, -1])
+def test_a_package_that_gives_nan_is_refused(call):
+    def spoil(results):
+        results[call]["energies"] = results[call]["energies"] * torch.nan
+        return results
+
+    with pytest.raises(equi_export.ExportError, match="verification failed"):
+        verify(Assembled(convolution), spoil)
+
+
+def test_nan_in_both_the_source_and_the_package_is_no_agreement():
+    model = Assembled(convolution)
+    model.embedding.weight.data[0] = torch.nan
+    with pytest.raises(equi_export.ExportError, match="cannot be verified: its `energies` holds NaN"):
+        verify(model)
+
+
+def test_a_known_answer_with_nan_is_neither_recorded_nor_met():
+    forces = torch.tensor([1.0, torch.nan])
+    with pytest.raises(equi_export.ExportError, match="`forces` is not finite"):
+        record_answer({}, {"forces": forces}, torch.float32)
+    for recorded, found in [(forces, forces), (forces, torch.ones(2)), (torch.ones(2), forces)]:
+        answer = {"outputs": {"forces": recorded.tolist()}, "precision": "float32"}
+        assert wrong_output({"outputs": [{"name": "forces"}], "known_answer": answer}, [found])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_forces_that_are_not_the_gradient_of_the_energy_are_refused(dtype):
+    def step(m, x, e):
+        return convolution(m, x, e) + summed(x, e.i, m.radial(e.lengths.detach()) * (e.lengths < 4))
+
+    with pytest.raises(equi_export.ExportError, match="not the gradient of the energy"):
+        verify(Assembled(step, reference_energy=-2044.0).to(dtype))
 
 
 class WrongOnSomeEdges(Assembled):

@@ -19,6 +19,8 @@ from equi_export.tracing.trace import Traced
 
 # Of an output's largest value.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# For finite differences, by whether the model computes in float64: the step in Å, and the share of error allowed.
+_DIFFERENCES = {True: (1e-5, 0.01), False: (3e-3, 0.05)}
 
 Outputs = dict[str, Any]
 # Calls the package with each list of input tensors.
@@ -67,7 +69,8 @@ def verify_module(run: Run, subject: Subject, traced: Traced) -> Verification:
         except ExportError as failure:
             if not cases:
                 raise
-            refusal = failure.__cause__  # a made-up input need not be valid: cutting rows can orphan an index
+            # A made-up input need not be valid: cutting rows can orphan an index, and many models need some rows.
+            refusal = refusal if any(x.numel() == 0 for x in tensors) else failure.__cause__
     if len(cases) == 1 and refusal is not None:
         raise ExportError(
             f"the package cannot be verified at other sizes, because the source model fails on resized inputs: "
@@ -85,7 +88,13 @@ def verify_potential(run: Run, subject: Subject, is_tabulated: bool, is_local: b
     cases = list(_potential_cases(subject, structures.verification_graphs(elements, cutoff)))
     if is_local:
         cases.append(_in_one_call(cases[1:3]))
-    lone_atoms, *results = run([subject.placed(structures.lone_atoms(elements)), *(case.inputs for case in cases)])
+    nudged = _nudged(cases[0].inputs, cutoff, subject.precision)
+    calls = [subject.placed(structures.lone_atoms(elements)), *(case.inputs for case in cases), *nudged]
+    lone_atoms, *results, before, after = run(calls)
+    if not lone_atoms["energies"].isfinite().all():  # they are subtracted from both sides of every comparison
+        raise ExportError(
+            "verification failed: the package gives no finite energy for a lone atom. No file was written."
+        )
     alone = torch.zeros(max(elements) + 1, dtype=torch.float64, device="cpu")
     alone[elements] = lone_atoms["energies"].cpu()
     rounding = 4 * torch.finfo(subject.precision).eps
@@ -104,7 +113,42 @@ def verify_potential(run: Run, subject: Subject, is_tabulated: bool, is_local: b
         # An energy's rounding goes with the terms that it is summed from, which a force over 1 Å stands for.
         floors = {"energies": _largest(cases[0].expected["forces"])}
         comparison.add(case, {**actual, "energies": actual["energies"].cpu() - offsets}, floors, noise)
+    _check_gradient(subject, nudged, before, after)
     return comparison.record
+
+
+def _nudged(inputs: Sequence[Tensor], cutoff: float, precision: torch.dtype) -> list[list[Tensor]]:
+    """Return the inputs with each edge moved a little way, and as far the other way. None crosses the cutoff."""
+    given, (step, _) = fields.by_name(inputs), _DIFFERENCES[precision == torch.float64]
+    vectors = given["edge_vectors"]
+    steps = step * torch.randn(vectors.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(vectors)
+    steps *= vectors.norm(dim=1, keepdim=True) < cutoff - 10 * step
+    return [_with_vectors(inputs, vectors + sign * steps) for sign in (-1, 1)]
+
+
+def _check_gradient(subject: Subject, nudged: Sequence[list[Tensor]], before: Outputs, after: Outputs) -> None:
+    """Raise unless the forces explain the change of the energy.
+
+    The source cannot show this. After a `detach`, or an op with no derivative, its forces are wrong in the same way.
+    """
+    first, second = (fields.by_name([x.cpu() for x in inputs]) for inputs in nudged)
+    gradients = (before["edge_gradients"] + after["edge_gradients"]).cpu().double() / 2
+    works = gradients * (second["edge_vectors"].double() - first["edge_vectors"].double())
+    change = float((after["energies"] - before["energies"]).sum())
+    species = torch.searchsorted(torch.tensor(subject.potential.elements, device="cpu"), first["atomic_numbers"])
+    # Reference energies are added in float64. The rest has the rounding of the model's own type.
+    energies = before["energies"].cpu()
+    learned = energies - subject.potential.reference_energies.cpu()[species] * first["owned"]
+    rounding = (
+        torch.finfo(subject.precision).eps * learned.abs().sum() + torch.finfo(torch.float64).eps * energies.norm()
+    )
+    share = _DIFFERENCES[subject.precision == torch.float64][1]
+    if not abs(change - works.sum()) <= share * works.norm() + 16 * rounding:
+        raise ExportError(
+            "verification failed: the forces are not the gradient of the energy. "
+            f"A small move changes the energy by {change:.4g} eV, and the forces give {works.sum():.4g} eV. Look for a "
+            "detach(), an op with no derivative, or a wrong backward method. No file was written."
+        )
 
 
 def _potential_cases(subject: Subject, graphs: Mapping[str, fields.Inputs]) -> Iterable[_Case]:
@@ -119,9 +163,13 @@ def _potential_cases(subject: Subject, graphs: Mapping[str, fields.Inputs]) -> I
 def _case(subject: Subject, description: str, inputs: list[Tensor]) -> _Case:
     args, kwargs = subject.signature.call_with(inputs)
     try:
-        return _Case(description, inputs, named_outputs(subject.reference(*args, **kwargs)))
+        expected = named_outputs(subject.reference(*args, **kwargs))
+        for name, y in expected.items():
+            if isinstance(y, Tensor | float) and torch.as_tensor(y).isnan().any():
+                raise FloatingPointError(f"its `{name}` holds NaN")
     except Exception as failure:
         raise ExportError(f"the source model fails {description}, so it cannot be verified: {failure}") from failure
+    return _Case(description, inputs, expected)
 
 
 def _in_one_call(cases: Sequence[_Case]) -> _Case:
@@ -131,10 +179,11 @@ def _in_one_call(cases: Sequence[_Case]) -> _Case:
 
 def _stretched(inputs: Sequence[Tensor], factor: float) -> list[Tensor]:
     """Far inside any bond, models are so steep that an error is better measured as a share of the distance."""
-    given = fields.by_name(inputs)
-    return list(
-        fields.inputs_from(*fields.extras_of(inputs), **{**given, "edge_vectors": given["edge_vectors"] * factor})
-    )
+    return _with_vectors(inputs, fields.by_name(inputs)["edge_vectors"] * factor)
+
+
+def _with_vectors(inputs: Sequence[Tensor], vectors: Tensor) -> list[Tensor]:
+    return list(fields.inputs_from(*fields.extras_of(inputs), **{**fields.by_name(inputs), "edge_vectors": vectors}))
 
 
 def _tolerance(expected: Any, precision: torch.dtype) -> float:
@@ -159,5 +208,4 @@ def _difference(name: str, actual: Any, expected: Any, noise: Tensor | float, wh
         )
     if theirs.numel() == 0:
         return 0.0, 0.0
-    same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-    return torch.where(same, 0, ((ours - theirs).abs() - noise).clamp(min=0)).max().item(), _largest(theirs)
+    return torch.where(ours == theirs, 0, ((ours - theirs).abs() - noise).clamp(min=0)).max().item(), _largest(theirs)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from equi_export.package.errors import ExportError
 from equi_export.package.manifest import KnownAnswer, Manifest
 
 # Of an output's largest value. Another CPU, thread count or torch rounds in other ways.
@@ -14,6 +15,8 @@ _TOLERANCES = {"float64": 1e-9, "float32": 5e-5}
 
 
 def record_answer(inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], precision: torch.dtype) -> KnownAnswer:
+    if broken := [name for name, y in outputs.items() if not y.isfinite().all()]:
+        raise ExportError(f"the package's `{broken[0]}` is not finite for a small molecule. No file was written.")
     return {
         "inputs": {name: x.tolist() for name, x in inputs.items()},
         "outputs": {name: y.tolist() for name, y in outputs.items()},
@@ -35,7 +38,10 @@ def wrong_output(manifest: Manifest, outputs: Sequence[Tensor]) -> str | None:
     for description, actual in zip(manifest["outputs"], outputs, strict=True):
         name = description["name"]
         expected = torch.tensor(manifest["known_answer"]["outputs"][name], dtype=torch.float64, device="cpu")
-        allowed = tolerance * float(expected.nan_to_num(0, 0, 0).abs().max())
-        if not torch.allclose(actual.to(expected), expected, rtol=0, atol=allowed, equal_nan=True):
-            return f"gives other {name} than it did at export, by {(actual.to(expected) - expected).abs().max():.3g}"
+        if not expected.isfinite().all():
+            return f"gave no finite {name} at export"
+        if actual.shape != expected.shape:
+            return f"gives {name} of another shape than it did at export"
+        if not (error := (actual.to(expected) - expected).abs().max()) <= tolerance * expected.abs().max():
+            return f"gives other {name} than it did at export, by {error:.3g}"
     return None
