@@ -29,6 +29,8 @@ class Adapter(torch.nn.Module, abc.ABC):
 
     # Of an output called `descriptors`: for each layer, its width and how many of its first columns are invariant.
     descriptor_layers: list[list[int]] | None = None
+    # All the heads that the model has.
+    heads: Sequence[str] = ()
 
     def __init__(
         self,

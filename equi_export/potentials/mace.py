@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from equi_export.package.errors import ExportError
 from equi_export.package.extra_inputs import Input
 from equi_export.potentials.adapter import Adapter
 from equi_export.potentials.choices import choose_head
+from equi_export.potentials.global_state import default_dtype
 
 # Blocks whose radial networks have no bias, so that they vanish with the radial basis.
 _VANISHING_BLOCKS = {
@@ -29,17 +29,6 @@ _USUAL_INPUTS = {
     "elec_temp": (None, 0.0),
     "charges": ("Qs", 0.0),
 }
-
-
-@contextlib.contextmanager
-def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """MACE's ZBL term computes in torch's default type, which its calculator sets to the model's."""
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
 
 
 def _input(name: str, spec: Mapping[str, Any]) -> Input:
@@ -78,6 +67,7 @@ class MaceAdapter(Adapter):
         )
         irreps = [product.linear.irreps_out for product in model.products]
         self.descriptor_layers = [[int(one.dim), int(one[0].mul)] for one in irreps]
+        self.heads = heads
         self.scaled, self.head_index = owner[1] == "ScaleShiftMACE", heads.index(head)
 
     def _one_hot(self, species: Tensor, dtype: torch.dtype) -> Tensor:
@@ -93,7 +83,7 @@ class MaceAdapter(Adapter):
     def forward(
         self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor, **inputs: Tensor
     ) -> dict[str, Tensor]:
-        with default_dtype(vectors.dtype):
+        with default_dtype(vectors.dtype):  # MACE's ZBL term computes in torch's default type
             return self._energies(species, centres, neighbours, vectors, inside, self._embedded(inputs))
 
     def _energies(

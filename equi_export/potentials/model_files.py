@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import io
 import os
+import tempfile
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+
+from equi_export.potentials.global_state import as_nequip_needs, keeping_random_state
 
 # e3nn scripts its layers whenever they are built, loaded or copied, and torch warns of each. No user can act on that.
 _SCRIPT_WARNINGS = (
@@ -31,16 +35,20 @@ def without_script_warnings() -> Iterator[None]:
 
 
 @without_script_warnings()
-def load_model(path: Path) -> torch.nn.Module:
-    """The model in a file, or one by its published name. Unpickling runs code: the file must be trusted."""
-    if is_name(path):
+@keeping_random_state()
+def load_model(path: Path, content: bytes | None = None) -> torch.nn.Module:
+    """The model in a file, or one by its published name. Unpickling runs code: the file must be trusted.
+
+    `content` is the file as the caller has read it, which then counts whatever has become of the file since.
+    """
+    if content is None and is_name(path):
         return _load_published(str(path))
+    content = path.read_bytes() if content is None else content
     if path.name.endswith((".nequip.zip", ".ckpt")):
-        path.stat()  # NequIP would take a missing file for something to download
-        return _load_nequip(str(path.absolute()))
-    with path.open("rb") as file, _opening_on_the_cpu():
+        return _load_copy(_load_nequip, path, content)
+    with _opening_on_the_cpu():
         try:
-            model = torch.load(file, map_location="cpu", weights_only=False)
+            model = torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(f"{path} needs the package `{error.name}`, which is not installed") from error
         except AttributeError as error:
@@ -49,7 +57,7 @@ def load_model(path: Path) -> torch.nn.Module:
             cause = textwrap.shorten(str(error), 300)
             raise ValueError(f"{path} is damaged, or is not a model saved with torch.save ({cause})") from error
     if isinstance(model, dict) and {"model_state_dict", "config"} <= model.keys():
-        return _load_sevennet(path)
+        return _load_copy(_load_sevennet, path, content)
     if type(model).__name__ == "LAMMPS_MLIAP_MACE" or isinstance(model, torch.jit.ScriptModule):
         raise ValueError(f"{path} was made for LAMMPS or TorchScript. Use the model that it was made from, NAME.model.")
     if not isinstance(model, torch.nn.Module):
@@ -60,6 +68,13 @@ def load_model(path: Path) -> torch.nn.Module:
     return model
 
 
+def _load_copy(load: Callable[[str], torch.nn.Module], path: Path, content: bytes) -> torch.nn.Module:
+    """These loaders take only a path, and open it more than once."""
+    with tempfile.TemporaryDirectory(prefix="equi_export-") as folder:
+        Path(folder, path.name).write_bytes(content)
+        return load(os.path.join(folder, path.name))
+
+
 def is_name(path: Path) -> bool:
     """Whether it can only be a published name. A file of that name comes first."""
     return not path.is_file() and (str(path).startswith("nequip.net:") or not set(str(path)) & {".", os.sep})
@@ -68,8 +83,10 @@ def is_name(path: Path) -> bool:
 @contextlib.contextmanager
 def _opening_on_the_cpu() -> Iterator[None]:
     """e3nn opens the code inside its layers by itself, on the device that they were saved from."""
+    # e3nn 0.4.4 cannot be imported without this. What is added here is removed afterwards, even if the user had it.
+    missing: list[Any] = [] if slice in torch.serialization.get_safe_globals() else [slice]
     with (
-        torch.serialization.safe_globals([slice]),  # e3nn 0.4.4 cannot be imported without it
+        torch.serialization.safe_globals(missing),
         mock.patch.object(torch.serialization, "default_restore_location", lambda storage, _: storage),
         mock.patch.object(torch.jit, "load", _on_cpu(getattr(torch.jit, "load", None)), create=True),
     ):
@@ -82,7 +99,7 @@ def _on_cpu(load: Any) -> Any:
 
 def _load_published(name: str) -> torch.nn.Module:
     if name.lower().startswith(("7net", "sevennet")):
-        return _load_sevennet(Path(name))
+        return _load_sevennet(name)
     if name.startswith("nequip.net:"):
         return _load_nequip(name)
     if not importlib.util.find_spec("mace"):
@@ -104,17 +121,12 @@ def _load_published(name: str) -> torch.nn.Module:
 
 def _load_nequip(source: str) -> torch.nn.Module:
     from nequip.model.saved_models.load_utils import load_saved_model
-    from nequip.utils.global_state import set_global_state
 
-    dtype = torch.get_default_dtype()
-    try:
-        set_global_state()
+    with as_nequip_needs():
         return load_saved_model(source)
-    finally:
-        torch.set_default_dtype(dtype)  # NequIP has changed it
 
 
-def _load_sevennet(path: Path) -> torch.nn.Module:
+def _load_sevennet(source: str) -> torch.nn.Module:
     from sevenn.util import load_checkpoint
 
-    return load_checkpoint(str(path)).build_model()
+    return load_checkpoint(source).build_model()

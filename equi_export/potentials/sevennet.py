@@ -39,6 +39,7 @@ class SevenNetAdapter(Adapter):
             atomic_numbers=sorted(model.type_map, key=model.type_map.get),
             head=choose_head(list(model.modal_map or []), head),
         )
+        self.heads = list(model.modal_map or [])
         if any(owner not in _REPLACED for owner in owners[owners.index(("sevenn", "AtomReduce")) :]):
             raise ExportError("this SevenNet has a module after its sum over atoms, which a package cannot run")
         # As a batch of one, since SevenNet's other branch takes len() of its features.

@@ -12,7 +12,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from benchmarks.workloads import nequip_calculator, perovskite
 from equi_export import cli
 from equi_export.ase import Calculator
-from tests.support import assert_matches, properties
+from tests.support import assert_matches, properties, run_python
 
 CONFIG = """
 run: [train]
@@ -65,15 +65,33 @@ def folder(tmp_path_factory):
     return folder
 
 
+def test_opening_a_model_changes_no_global_state(folder):
+    """In a new process, since NequIP seeds the generators only once in each."""
+    code = """
+import pathlib, nequip.model, nequip.train, sevenn.util
+from equi_export.potentials.model_files import load_model
+from tests.global_state import global_state
+
+before = global_state()
+for source in sys.argv[1:]:
+    load_model(pathlib.Path(source))
+    changed = [name for name, value in global_state().items() if value != before[name]]
+    assert not changed, (source, changed)
+"""
+    run_python(code, folder / "model.ckpt", folder / "model.nequip.zip", "7net-0")
+
+
 @pytest.mark.parametrize("name", ["model.ckpt", "model.nequip.zip"])
 def test_the_command_takes_the_file(name, folder, float64):
     from nequip.model.saved_models.load_utils import load_saved_model
+    from nequip.utils.global_state import set_global_state
 
     assert cli.main(["compile", str(folder / name), "-o", str(folder / "model.pt2"), "-q"]) == 0
     ours, atoms = Calculator(folder / "model.pt2"), perovskite(1, seed=3)
     assert [backend for layer, backend in ours.package.manifest["backends"].items() if "tp_scatter" in layer] == [
         "cpp"
     ] * 2
+    set_global_state()
     expected = properties(nequip_calculator(load_saved_model(folder / name).eval()), atoms)
     assert np.abs(expected["forces"]).max() > 0.3
     assert_matches(properties(ours, atoms), expected, 1e-9)
