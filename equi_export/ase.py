@@ -11,6 +11,7 @@ import torch
 try:
     from ase import Atoms
     from ase.calculators import calculator
+    from ase.outputs import Properties, all_outputs
     from ase.stress import full_3x3_to_voigt_6_stress
 
     from equi_export.calculator.member import Member
@@ -20,9 +21,11 @@ except ModuleNotFoundError as error:
 from equi_export.calculator import committee, hessian
 from equi_export.calculator.cache import Options
 from equi_export.calculator.dispersion import Dispersion
-from equi_export.calculator.keywords import sort_keywords
+from equi_export.calculator.element_table import ElementTable
+from equi_export.calculator.keywords import check_distance, sort_keywords
 from equi_export.calculator.opening import open_packages
 from equi_export.package.manifest import extra_outputs_of
+from equi_export.potentials.choices import by_atomic_number, check_flags, output_names
 from equi_export.structures.extras import extras_of
 
 __all__ = ["Calculator"]
@@ -32,7 +35,7 @@ _STRESSES = ["stresses", "virials"]
 
 
 class Calculator(calculator.Calculator):
-    """Energy, forces and stress, also for each atom, in eV and Å. It takes the keywords of MACE's calculators too.
+    """Energy, forces and stress, also for each atom, in eV and Å. It takes MACE's and SevenNet's keywords too.
 
     Args:
         package: A package or its path. Or a model, a model file, a published name or a MACE or SevenNet calculator,
@@ -63,20 +66,23 @@ class Calculator(calculator.Calculator):
         progress: Callable[[str], object] | bool | None = True,
         **kwargs: Any,
     ) -> None:
-        keywords = sort_keywords(package, kwargs, dispersion)
+        check_flags(dispersion=dispersion, compute_atomic_stresses=compute_atomic_stresses)
+        check_flags(tabulate=False if tabulate is None else tabulate)
+        check_flags(progress=progress is None or callable(progress) or progress)
+        check_distance("skin", skin)
+        keywords = sort_keywords(package, head, kwargs, dispersion)
         dtype = str(default_dtype).removeprefix("torch.") if default_dtype else None
         if dtype not in (None, "float32", "float64"):
             raise ValueError(f"default_dtype must be float32 or float64, got {default_dtype!r}")
-        if not 0 <= skin < np.inf:
-            raise ValueError(f"skin must be a distance of 0 or more, got {skin}")
         if dispersion and compute_atomic_stresses:
             raise ValueError("D3 has no stress for each atom: leave out dispersion or compute_atomic_stresses")
-        options = Options(device or None, dtype, head, elements, outputs, tabulate)
+        numbers, outputs = None if elements is None else sorted(by_atomic_number(elements)), output_names(outputs)
+        options = Options(device or None, dtype, keywords.head, numbers, outputs, tabulate)
         self.packages, keys = open_packages(keywords.source, options, progress)
         self.package = self.packages[0]
         self._members = [Member(one, skin, keys | keywords.keys) for one in self.packages]
         self._dispersion = Dispersion(self.package, keywords.dispersion) if dispersion else None
-        self._always = [*outputs, *["virials"] * compute_atomic_stresses]
+        self._always = [*outputs, *(["virials"] if compute_atomic_stresses else [])]
         self._extras: list[np.ndarray] = []  # of the last structure
 
         shared = set.intersection(*(set(extra_outputs_of(one.manifest)) for one in self.packages))
@@ -85,6 +91,37 @@ class Calculator(calculator.Calculator):
         self.implemented_properties = [name for name in names if keywords.with_stress or "stress" not in name]
         super().__init__(**keywords.of_ase)
         self.parameters.update(self._description())
+
+    @property
+    def r_max(self) -> float:
+        """The cutoff in Å, which SevenNet calls `cutoff`. Of a committee, the longest."""
+        return max(one.manifest["cutoff"] for one in self.packages)
+
+    @property
+    def z_table(self) -> ElementTable:
+        """The atomic numbers that the calculator takes, in `z_table.zs`."""
+        return ElementTable(sorted(set.intersection(*(set(one.manifest["elements"]) for one in self.packages))))
+
+    @property
+    def head(self) -> str | None:
+        """The head in use, which SevenNet calls `modal`."""
+        return self.package.manifest["head"]
+
+    @property
+    def available_heads(self) -> list[str]:
+        """The heads of the model. An older package names only its own."""
+        heads: Any = self.package.manifest.get("heads")
+        return list(heads or filter(None, [self.head]))
+
+    @property
+    def num_models(self) -> int:
+        return len(self.packages)
+
+    cutoff, modal = r_max, head
+
+    def export_properties(self) -> Properties:
+        """Return the results for `atoms.get_properties`, which takes only the names that ASE knows."""
+        return Properties({name: value for name, value in self.results.items() if name in all_outputs})
 
     def _get_name(self) -> str:
         return "equi_export"
@@ -154,6 +191,7 @@ class Calculator(calculator.Calculator):
 
     def get_descriptors(self, atoms: Atoms | None = None, invariants_only: bool = True, num_layers: int = -1) -> Any:
         """Return each atom's features after the first `num_layers` layers, side by side. A committee gives a list."""
+        check_flags(invariants_only=invariants_only)
         found = [one.descriptors(self._given_or_last(atoms), invariants_only, num_layers) for one in self._members]
         return found if len(found) > 1 else found[0]
 

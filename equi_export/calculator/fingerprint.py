@@ -22,27 +22,30 @@ def fingerprint(model: torch.nn.Module) -> str:
         parts |= dict(module.named_buffers(recurse=False))
         if not isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):  # e3nn makes those from attributes
             parts |= {key: value for key, value in vars(module).items() if key not in ("training", "_modules")}
-        for piece in _pieces(parts):
+        for piece in pieces_of(parts):
             digest.update(piece)
     return digest.hexdigest()
 
 
-def _pieces(value: Any) -> Iterator[bytes]:
+def pieces_of(value: Any) -> Iterator[bytes]:
+    """Yield bytes that stand for `value`, and are the same in every process."""
     if isinstance(value, Tensor):
         yield f"{value.dtype} {list(value.shape)}".encode()
         yield value.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+    elif isinstance(value, bytes):
+        yield value
     elif isinstance(value, np.ndarray):
         yield repr(value.tolist()).encode()
-    elif isinstance(value, Mapping | list | set) or type(value) is tuple:
+    elif isinstance(value, Mapping | list | set | frozenset) or type(value) is tuple:
         items = (
             value.items()
             if isinstance(value, Mapping)
             else sorted(map(repr, value))
-            if isinstance(value, set)
+            if isinstance(value, set | frozenset)
             else value
         )
         yield f"[{len(value)}".encode()
         for item in items:
-            yield from _pieces(item)
+            yield from pieces_of(item)
     else:
         yield _INCIDENTAL.sub("", repr(value)).encode(errors="backslashreplace") + b"\0"

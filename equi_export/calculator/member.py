@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
+from equi_export.package.errors import explain_lack_of_memory
 from equi_export.package.loader import Package
 from equi_export.package.manifest import extra_outputs_of
 from equi_export.structures.evaluation import evaluate, graph_of
@@ -22,9 +23,13 @@ class Member:
         self.gpu_step = GpuStepper(package, self.neighbours, keys) if package.device.type == "cuda" else None
 
     def results(self, atoms: Atoms, extras: Sequence[str] = ()) -> dict[str, Any]:
-        if self.gpu_step and not extras:
-            return self.gpu_step(atoms)
-        return evaluate(self.package, [graph_of(atoms, self.package, self.neighbours, self.keys)], extras)[0]
+        try:
+            if self.gpu_step and not extras:
+                return self.gpu_step(atoms)
+            return evaluate(self.package, [graph_of(atoms, self.package, self.neighbours, self.keys)], extras)[0]
+        except (MemoryError, RuntimeError) as error:  # the neighbour list may be the first thing that does not fit
+            explain_lack_of_memory(error, len(atoms))
+            raise
 
     def forces(self, batch: Sequence[Atoms]) -> np.ndarray:
         graphs = [graph_of(atoms, self.package, keys=self.keys) for atoms in batch]

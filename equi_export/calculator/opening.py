@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from equi_export.calculator.cache import Options, cached_package
-from equi_export.package.elements import atomic_number
 from equi_export.package.loader import Package, load_potential
 from equi_export.package.manifest import extra_outputs_of
 from equi_export.potentials.sources import contents_of
@@ -36,16 +35,14 @@ def _package(source: Any, options: Options, progress: Any) -> Package:
         return cached_package(source, options, progress)
     package = load_potential(source, options.device)
     manifest = package.manifest
-    elements = options.elements and sorted(set(map(atomic_number, options.elements)))
     built = {"head": manifest["head"], "dtype": manifest["dtype"], "tabulate": bool(manifest["tables"])}
     for name, value in built.items():
         if (wanted := getattr(options, name)) not in (None, value):
             raise ValueError(
                 f"{package.path} was exported with {name}={value!r}, not {wanted!r}. Give the model itself"
             )
-    if not set(elements or ()) <= set(manifest["elements"]) or not set(options.outputs) <= set(
-        extra_outputs_of(manifest)
-    ):
+    has_elements = set(options.elements or ()) <= set(manifest["elements"])
+    if not has_elements or not set(options.outputs) <= set(extra_outputs_of(manifest)):
         raise ValueError(
             f"{package.path} was exported without some of these elements or outputs. Give the model itself"
         )

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from equi_export.package.archive import read_manifest, replacing
-from equi_export.package.errors import PackageError
+from equi_export.package.errors import PackageError, explain_lack_of_memory
+from equi_export.package.forking import prepare_for_forks
 from equi_export.package.inputs import prepare_inputs
 from equi_export.package.isolation import RunFailure, run_isolated
 from equi_export.package.known_answer import known_inputs, wrong_output
@@ -32,6 +33,7 @@ class Package:
             device = torch.device("cuda", torch.cuda.current_device())
         self.path, self.manifest = path, manifest
         self.device = device if device.type == "cuda" else torch.device(device.type)
+        prepare_for_forks()
         self._runner = runner_for(self, path, self.device)
         self._is_temporary = False  # its file goes when it does
         # The runner waits for its turn while it holds the GIL, which the running call may need back.
@@ -42,8 +44,13 @@ class Package:
         return self._structured(self._run(prepare_inputs(self.manifest, self.device, args, kwargs)))
 
     def _run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        with self._turn, on_device(self.device):  # the runner takes the current GPU's stream
-            return self._runner.boxed_run(inputs)
+        atoms = inputs[0].shape[0] if self.manifest["kind"] == "potential" else None  # the call empties the list
+        try:
+            with self._turn, on_device(self.device):  # the runner takes the current GPU's stream
+                return self._runner.boxed_run(inputs)
+        except (RuntimeError, MemoryError) as error:
+            explain_lack_of_memory(error, atoms)
+            raise
 
     def _structured(self, outputs: list[torch.Tensor]) -> Any:
         numbers = iter(field.get("number") for field in self.manifest["outputs"])

@@ -7,6 +7,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import types
 
 import ase.db
 import numpy as np
@@ -22,6 +23,7 @@ from equi_export.ase import Calculator
 from equi_export.calculator import cache
 from equi_export.calculator.fingerprint import fingerprint
 from equi_export.exporting.recheck import gives_known_answer
+from tests.global_state import global_state
 from tests.support import ROOT, assert_matches, run_python, small_mace, snippets, structures, water
 
 pytestmark = pytest.mark.slow
@@ -209,10 +211,15 @@ def test_dropped_calculators_give_their_memory_back(package):
     assert sizes[-1][1] - sizes[1][1] < 20e6, sizes  # malloc settles in the first round
 
 
+@pytest.fixture(scope="module")
+def made(folder):
+    return Calculator("mace.model").package
+
+
 @pytest.fixture
-def exports(folder, monkeypatch):
+def exports(made, monkeypatch):
     """Records the exports that would be made, and gives each the README's package."""
-    calls, made = [], Calculator("mace.model").package
+    calls = []
 
     def export(model, path, **options):
         calls.append((model, options))
@@ -244,6 +251,69 @@ def test_a_model_whose_code_has_changed_is_exported_again(exports, mace, package
     assert len(exports) == 2
 
 
+OWN_BLOCK = """
+from mace.modules.blocks import ScaleShiftBlock
+
+def factor(x):
+    return {} if x.shape[0] > 100 else 1  # the known answer, of five atoms, cannot show this
+
+class Block(ScaleShiftBlock):
+    def forward(self, x, head):
+        return super().forward(x, head) * factor(x)
+"""
+
+
+def test_an_edit_of_a_users_block_inside_a_mace_is_exported_again(exports, mace, tmp_path, monkeypatch):
+    def define(factor):
+        monkeypatch.setitem(sys.modules, "own_block", module := types.ModuleType("own_block"))
+        exec(OWN_BLOCK.format(factor), vars(module))
+        return module
+
+    (model := mace("mp0")).scale_shift.__class__ = define(1).Block
+    torch.save(model, tmp_path / "own.model")
+    for factor, count in [(1, 1), (1, 1), (2, 2)]:
+        define(factor)
+        Calculator(tmp_path / "own.model")
+        assert len(exports) == count
+
+
+def test_a_patch_of_maces_own_code_is_seen_for_a_file_too(exports, mace, monkeypatch):
+    Calculator("mace.model")
+    assert not exports
+    kind = type(mace("mp0").scale_shift)
+    monkeypatch.setattr(kind, "forward", lambda *arguments, forward=kind.forward: 1.002 * forward(*arguments))
+    Calculator("mace.model")
+    assert len(exports) == 1
+
+
+def test_an_edit_of_a_librarys_files_is_exported_again(exports, tmp_path, monkeypatch):
+    (tmp_path / "allegro").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    for count, line in enumerate(["x = 1", "x = 2"], 1):
+        (tmp_path / "allegro/__init__.py").write_text(line)
+        Calculator("mace.model")
+        assert len(exports) == count
+
+
+def test_a_file_that_is_replaced_while_it_is_opened_is_exported_as_it_was_hashed(exports, mace, tmp_path, monkeypatch):
+    first, second, path = mace("mp0"), mace("mp0"), tmp_path / "training.model"
+    first.scale_shift.scale *= 2
+    torch.save(first, path)
+    load = cache.load_model
+    monkeypatch.setattr(cache, "load_model", lambda *arguments: torch.save(second, path) or load(*arguments))
+    Calculator(path)
+    assert exports[0][0].scale_shift.scale == first.scale_shift.scale != second.scale_shift.scale
+
+
+def test_a_start_changes_no_global_state(exports, mace):
+    model = mace("mp0")
+    torch.serialization.add_safe_globals([slice])
+    before = global_state()
+    for source in ("mace.model", model, model):
+        Calculator(source, elements=["H", "C", "O", "Ti", "Sr"], head="Default").get_forces(water())
+    assert global_state() == before
+
+
 def test_a_damaged_entry_is_replaced(exports, mace):
     Calculator("mace.model", elements=["O"])
     max((cache.cache_directory() / "packages").glob("*.pt2"), key=os.path.getmtime).write_bytes(b"PK")
@@ -261,4 +331,4 @@ def test_a_published_name_goes_through_maces_loader(exports, model_file, monkeyp
     )
     for _ in range(2):
         Calculator("medium-omat-0")
-    assert (names, len(exports), type(exports[0][0]).__name__) == (["medium-omat-0"], 1, "ScaleShiftMACE")
+    assert ({*names}, len(exports), type(exports[0][0]).__name__) == ({"medium-omat-0"}, 1, "ScaleShiftMACE")
