@@ -9,8 +9,10 @@ case "$1" in
   # Only a CUDA build of torch and the headers that its wheels lack. simulated-gpu.sh lays it over either of the above.
   cuda) folder=.venv-cuda-${2:-2.14.1}; set -- "torch==${2:-2.14.1}" 'nvidia-cuda-crt~=13.0.0' 'nvidia-cuda-cccl~=13.0.0' ;;
   lammps) folder=.venv-lammps-pypi; set -- 'lammps[mpi]==2025.7.22.4.0' ;;
-  newest) folder=.venv-torch-newest; set -- --upgrade torch -e '.[mace,test]' ;;
-  2.*) folder=.venv-torch-$1; set -- "torch==$1.*" -e '.[mace,test]' ;;
+  2.1[1-5]) folder=.venv-torch-$1; set -- "torch==$1.*" -e '.[mace,test]' ;;
+  # MACE cannot be imported from torch 2.16 on.
+  2.*) folder=.venv-torch-$1; set -- "torch==$1.*" -e '.[test]' ;;
+  newest) folder=.venv-torch-newest; set -- --upgrade torch -e '.[test]' ;;
   *) echo "usage: $0 mace|families|cuda [TORCH_VERSION]|lammps|newest|TORCH_VERSION" >&2; exit 2 ;;
 esac
 [ -x "$folder/bin/python" ] || "${PYTHON:-python3}" -m venv "$folder"
