@@ -1,6 +1,6 @@
 """Layers and whole models beside other libraries, on a CPU or a GPU: python -m benchmarks
 
-Results are checked before they are timed. The command fails if one of ours is wrong.
+Results are checked before they are timed. The command fails if one of ours is wrong, or if nothing was timed.
 """
 
 from __future__ import annotations
@@ -86,7 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         report.plot(rows, machine, options.out / "results.png")
     else:
         print("the plot is absent: matplotlib is not installed", file=sys.stderr)
-    return any("failed" in row for row in rows if row["contender"].startswith("equi_export"))
+    ours_failed = any("failed" in row for row in rows if row["contender"].startswith("equi_export"))
+    return ours_failed or not any("seconds" in row for row in rows)
 
 
 if __name__ == "__main__":

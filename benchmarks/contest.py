@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,12 @@ class Contender(NamedTuple):
 def require_package(name: str) -> None:
     if importlib.util.find_spec(name) is None:
         raise Absent(f"{name} is not installed")
+
+
+def require_cuet_kernels() -> None:
+    """If its CUDA kernels do not load, cuEquivariance runs plain torch, which must not be timed under its name."""
+    require_package("cuequivariance_ops_torch")
+    importlib.import_module("cuequivariance_ops_torch")
 
 
 def relative_error(actual: Sequence[Any], expected: Sequence[Any]) -> float:
@@ -60,7 +67,8 @@ def contest(
         except Absent as reason:
             rows[name]["absent"] = str(reason)
         except Exception as failure:
-            rows[name]["failed"] = f"{type(failure).__name__}: {str(failure).strip().splitlines()[0][:120]}"
+            traceback.print_exc()
+            rows[name]["failed"] = f"{type(failure).__name__}: {str(failure).strip()}".splitlines()[0][:140]
     for name, seconds in interleaved_medians(steps, device, rounds).items():
         rows[name]["seconds"] = seconds
         if least_seconds:

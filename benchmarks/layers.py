@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import equi_export
-from benchmarks.contest import Absent, Contender, Row, contest, relative_error, require_package
+from benchmarks.contest import Absent, Contender, Row, contest, relative_error, require_cuet_kernels, require_package
 from equi_export.kernels.registry import lookup
 
 _HARMONICS, _ELEMENTS, _NEIGHBOURS = "0e+1o+2e+3o", 3, 90
@@ -135,7 +135,7 @@ def _builders(workload: Workload, name: str, backward: bool) -> dict[str, Callab
     def cuet() -> Contender:
         require_package("cuequivariance_torch")
         if workload.device.type == "cuda":
-            require_package("cuequivariance_ops_torch")
+            require_cuet_kernels()
         return _contender(getattr(workload, name)(importlib.import_module("cuequivariance_torch")), backward)
 
     def open_equivariance() -> Contender:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import equi_export
-from benchmarks.contest import Absent, Contender, Row, contest, relative_error, require_package
+from benchmarks.contest import Absent, Contender, Row, contest, relative_error, require_cuet_kernels, require_package
 from benchmarks.earlier_commit import compile_command, remote_step, settings_for
 from benchmarks.stepping import ase_step
 from benchmarks.workloads import (
@@ -62,7 +62,7 @@ def package_file(
     return path
 
 
-class _Model:
+class Model:
     def __init__(self, family: str, shape: str, options: Any) -> None:
         self.family, self.shape, self.options, self.device = family, shape, options, options.device
         self.source = mace_of_shape(family, shape)
@@ -73,7 +73,7 @@ class _Model:
         with default_dtype(torch.float32):
             if library == "cuet":
                 if self.device.type == "cuda":
-                    require_package("cuequivariance_ops_torch")
+                    require_cuet_kernels()
                 from mace.cli.convert_e3nn_cueq import run
 
                 return run(model, device=self.device.type).to(self.device)
@@ -197,7 +197,7 @@ class _Model:
 
 def run_models(options: Any) -> Iterator[list[Row]]:
     for family, shape in itertools.product(options.families, options.shapes):
-        model = _Model(family, shape, options)
+        model = Model(family, shape, options)
         systems = [("SrTiO3", perovskite_of(count)) for count in options.atoms if "SrTiO3" in options.systems]
         for system, atoms in [*systems, *((name, SYSTEMS[name]()) for name in options.systems if name in SYSTEMS)]:
             case = {"part": "models", "case": f"{family} {shape}, {system}", "atoms": len(atoms)}

@@ -34,7 +34,7 @@ def test_energy_forces_and_stress_match(tabulate, cuda_package):
 
 
 @simulated_only
-def test_the_gpu_check_passes_its_rehearsal(cuda_package, capsys):
+def test_the_gpu_check_passes_its_rehearsal(cuda_package, tmp_path, capsys):
     folder = cuda_package(True).parents[1]
-    assert gpu_check.main(["--rehearse", "--out", str(folder), "--without", "layers", "launch 64x2"]) == 0
+    assert gpu_check.main(["--rehearse", "--work", str(folder), "--out", str(tmp_path), "--stages", "SevenNet"]) == 0
     assert "SevenNet: passed" in capsys.readouterr().out

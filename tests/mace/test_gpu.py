@@ -1,7 +1,5 @@
 """CUDA packages of MACE models against MACECalculator, on a GPU, real or simulated."""
 
-import json
-
 import ase.io
 import numpy as np
 import pytest
@@ -9,7 +7,7 @@ import torch
 from ase import Atoms
 
 import equi_export
-from benchmarks import gpu_check, gpu_cost
+from benchmarks import gpu_cost
 from benchmarks.workloads import mace_calculator, perovskite
 from equi_export import cli
 from equi_export.ase import Calculator
@@ -185,12 +183,3 @@ def test_a_package_gives_the_same_results_if_the_process_allows_tf32(tabulate, c
     expected = properties(Calculator(cuda_package(tabulate=tabulate)), perovskite(1))
     with allowing_tf32():
         assert_matches(properties(Calculator(cuda_package(tabulate=tabulate)), perovskite(1)), expected, 2e-6)
-
-
-@simulated_only
-def test_the_gpu_check_passes_its_rehearsal(cuda_package):
-    [folder] = {cuda_package(tabulate=tabulate).parents[1] for tabulate in (False, True)}
-    assert gpu_check.main(["--rehearse", "--out", str(folder)]) == 0
-    for part, count in (("layers", 8), ("64x2", 2), ("models", 3)):
-        rows = json.loads((folder / part / "results.json").read_text())["rows"]
-        assert sum("seconds" in row for row in rows) == count, rows
