@@ -110,8 +110,7 @@ class Calculator(calculator.Calculator):
     @property
     def available_heads(self) -> list[str]:
         """The heads of the model. An older package names only its own."""
-        heads: Any = self.package.manifest.get("heads")
-        return list(heads or filter(None, [self.head]))
+        return list(self.package.manifest.get("heads") or filter(None, [self.head]))
 
     @property
     def num_models(self) -> int:

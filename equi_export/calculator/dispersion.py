@@ -9,6 +9,7 @@ import torch
 from ase import Atoms, units
 
 from equi_export.package.loader import Package
+from equi_export.package.machine import full_precision
 
 DEFAULTS = {
     "dispersion_damping": "bj",
@@ -37,6 +38,6 @@ class Dispersion:
 
     def results(self, atoms: Atoms) -> dict[str, Any]:
         self.calculator.reset()
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), full_precision():
             self.calculator.calculate(atoms, ["forces"])
         return {name: np.asarray(value, dtype=np.float64)[()] for name, value in self.calculator.results.items()}

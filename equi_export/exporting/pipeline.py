@@ -26,7 +26,6 @@ from equi_export.aoti.tuning import choose_forms
 from equi_export.exporting.describe import describe
 from equi_export.exporting.first_run import checked_package
 from equi_export.exporting.reach import settle_reach
-from equi_export.exporting.source import full_precision
 from equi_export.exporting.subject import Subject, prepare, too_old
 from equi_export.exporting.typical import typical_inputs
 from equi_export.exporting.unfused import unfused_share
@@ -36,8 +35,9 @@ from equi_export.kernels.cpp.compiler import CompilerError, missing_compiler, ve
 from equi_export.package.archive import write_package
 from equi_export.package.errors import ExportError
 from equi_export.package.loader import Package, temporary_path
-from equi_export.package.machine import on_device, requirements
+from equi_export.package.machine import full_precision, on_device, requirements
 from equi_export.package.manifest import Manifest
+from equi_export.potentials.choices import check_flags
 from equi_export.potentials.model_files import without_script_warnings
 from equi_export.potentials.sources import model_of
 from equi_export.potentials.structures import small_molecule
@@ -94,6 +94,7 @@ def export(
     if complaint := missing_compiler():
         raise ExportError(f"an export needs a compiler, but {complaint}")
     check_cpu_arch(cpu_arch)
+    check_flags(tabulate=tabulate, verify=verify)
     fallbacks = resolve_ops(fallback_ops)
     stage = _Stages(progress)
     temporaries = tempfile.gettempdir()  # the workspace may give it another name for a while
@@ -157,6 +158,7 @@ def specialised(
         "local": reach.local,
         "elements": potential.elements,
         "head": subject.adapter.head,
+        "heads": list(subject.adapter.heads),
         "tables": result.tables,
         "exchanges": result.exchanges,
         "dropped": result.dropped,

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from equi_export.conversion.swap import copy_model
 from equi_export.kernels.selection import backend
+from equi_export.package.machine import full_precision
 from equi_export.package.manifest import Source
 from equi_export.torch_private.core import pytree
 
@@ -43,28 +43,6 @@ class SourceModel:
                 digest.update(x.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
         kind = type(self.original)
         return {"name": f"{kind.__module__}.{kind.__qualname__}", "sha256": digest.hexdigest()}
-
-
-@contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """Multiply float32 matrices in float32, even if the process has allowed TF32 or bfloat16.
-
-    torch has an old setting for all backends and a new one for each, and refuses to read them where they disagree.
-    """
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    of_each = [one.fp32_precision for one in backends]
-    for one in backends:
-        one.fp32_precision = "ieee"
-    of_all = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(of_all)
-        for one, precision in zip(backends, of_each):
-            one.fp32_precision = "none"  # which follows `torch.backends.fp32_precision`, as it may have before
-            if one.fp32_precision != precision:
-                one.fp32_precision = precision
 
 
 def moved(tree: Any, device: torch.device, dtype: torch.dtype | None) -> Any:

@@ -7,7 +7,9 @@ import os
 import platform
 import re
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -35,6 +37,28 @@ def cpu_features() -> list[str]:
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Make a GPU the current one for a block."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Multiply float32 matrices in float32, even if the process has allowed TF32 or bfloat16.
+
+    torch has an old setting for all backends and a new one for each, and refuses to read them where they disagree.
+    """
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    of_each = [one.fp32_precision for one in backends]
+    for one in backends:
+        one.fp32_precision = "ieee"
+    of_all = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(of_all)
+        for one, precision in zip(backends, of_each):
+            one.fp32_precision = "none"  # which follows `torch.backends.fp32_precision`, as it may have before
+            if one.fp32_precision != precision:
+                one.fp32_precision = precision
 
 
 def forbids_running(folder: str) -> bool:

@@ -70,6 +70,7 @@ class Manifest(TypedDict, total=False):
     local: bool
     elements: list[int]
     head: str | None
+    heads: list[str]  # all that the model has
     tables: TableFacts | None
     exchanges: list[int] | None
     dropped: dict[str, str]

@@ -162,7 +162,7 @@ def _blocks(frozen: Sequence[tuple[Tensor, Segment]], read: Segment, write: Segm
             return part[(slice(None), *(point.get(mode, slice(None)) for mode in segment.modes))]
 
         operands = [at(x, segment) for x, segment in frozen]
-        if operands[0].abs().max() > 1e-14 * frozen[0][0].abs().max():
+        if not operands[0].abs().max() <= 1e-14 * frozen[0][0].abs().nan_to_num(0, 0).max():  # a NaN has to stay
             subscripts = ["Z" + "".join(m for m in segment.modes if m not in point) for _, segment in frozen]
             # The ones supply any mode that the weights lack.
             equation = ",".join([*subscripts, *kept]) + "->Z" + "".join(kept)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from mace.calculators import MACECalculator
 
+import equi_export
 from benchmarks.workloads import perovskite
 from equi_export.ase import Calculator
 from tests.support import assert_matches, run_python, water
@@ -52,6 +53,16 @@ def test_it_has_the_attributes_of_maces_calculator(package_file, mace, float64):
     tables = [(one.zs, len(one), one.z_to_index(8), one.index_to_z(3)) for one in (ours.z_table, theirs.z_table)]
     assert tables[0] == tables[1]
     assert ours.get_potential_energy(water()) == pytest.approx(theirs.get_potential_energy(water()), abs=1e-9)
+
+
+def test_it_names_all_heads_of_a_model_that_has_several(package_file, mace):
+    ours = Calculator(package_file("multi-head"))
+    assert (ours.head, ours.available_heads) == ("second", list(mace("multi-head").heads))
+
+
+def test_export_takes_no_text_for_a_flag(mace):
+    with pytest.raises(TypeError, match="tabulate must be True or False"):
+        equi_export.export(mace("mp0"), tabulate="False")
 
 
 IN_A_POOL = """

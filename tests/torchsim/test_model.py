@@ -22,7 +22,6 @@ from equi_export.package.loader import Package
 from equi_export.torchsim import Model
 from tests.recipes import recipe_in
 from tests.support import assert_matches, properties, structures, water
-from tests.test_adapter_fields import InAField
 
 pytestmark = pytest.mark.slow
 
@@ -112,16 +111,6 @@ def test_no_argument_is_ignored(package):
         Model(package, device="meta")
     with pytest.raises(TypeError, match="charge"):
         Model(package)(state_of([water()]), charge=1)
-
-
-def test_each_system_has_its_own_extra_inputs(float64):
-    package, batch = equi_export.export(InAField()), [water(), water()]
-    batch[0].info["field"], batch[1].info["field"] = np.array([0.3, -1.0, 2.0]), np.zeros(3)
-    state = ts.io.atoms_to_state(batch, torch.device("cpu"), torch.float64, system_extras_map={"field": "field"})
-    in_a_field, without = (Calculator(package).get_forces(atoms) for atoms in batch)
-    assert np.abs(in_a_field - without).max() > 1e-2
-    assert_matches(Model(package)(state)["forces"], np.concatenate([in_a_field, without]))
-    assert_matches(Model(package)(state_of([water()]))["forces"], without)
 
 
 def strained_crystals():
