@@ -6,9 +6,8 @@ import contextlib
 import functools
 import inspect
 import itertools
-import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from torch import Tensor
 from equi_export.aoti.assumptions import LARGEST_GPU_SIZE, margin, unproven_assumptions
 from equi_export.aoti.cpu_arch import inductor_options
 from equi_export.aoti.native import NativeCode, accept
+from equi_export.kernels.cpp.compiler import on_search_path
 from equi_export.package.errors import ExportError
 from equi_export.torch_private.core import pytree
 from equi_export.torch_private.inductor import (
@@ -131,7 +131,8 @@ def _compile(
         return {dim: free for dim, size in enumerate(sizes) if not size.is_number} or None
 
     dynamic = dict(zip(names, pytree.tree_map(axes, [*args, *kwargs.values()])))
-    with torch.no_grad(), _on_link_path(folder), native.building(folder) as library, warnings.catch_warnings():
+    on_link_path = on_search_path("LIBRARY_PATH", [folder])  # Inductor takes library names, but no folders for them
+    with torch.no_grad(), on_link_path, native.building(folder) as library, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
         program = torch.export.export(entry, args, kwargs, dynamic_shapes=dynamic)
         # Tuning on made-up data could favour a configuration that spills registers.
@@ -163,17 +164,3 @@ def _options(native: NativeCode, library: str, folder: Path) -> dict[str, Any]:
         # A loop that never runs returns its inputs' memory, which Inductor takes to be free by then.
         options |= {"allow_buffer_reuse": False, "inplace_buffers": False}
     return options
-
-
-@contextlib.contextmanager
-def _on_link_path(folder: Path) -> Iterator[None]:
-    """Inductor takes library names but no folders to find them in."""
-    previous = os.environ.get("LIBRARY_PATH")
-    os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(folder), previous]))
-    try:
-        yield
-    finally:
-        if previous is None:
-            del os.environ["LIBRARY_PATH"]
-        else:
-            os.environ["LIBRARY_PATH"] = previous

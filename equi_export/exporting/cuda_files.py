@@ -19,7 +19,7 @@ from unittest import mock
 import torch
 from torch.utils import cpp_extension
 
-from equi_export.kernels.cpp.compiler import compiler_command
+from equi_export.kernels.cpp.compiler import compiler_command, on_search_path
 from equi_export.package.errors import ExportError
 
 # What torch's headers for a package include.
@@ -53,7 +53,8 @@ def standing_in_for_a_toolkit(link_folder: Path) -> Iterator[None]:
             _link_to_the_driver(link_folder)
             if not _has_toolkit() and (folders := _include_folders()):
                 changes.enter_context(mock.patch.object(cpp_extension, "CUDA_HOME", str(folders[0].parent)))
-                changes.enter_context(_on_include_path(folders[1:]))
+                # Inductor takes one folder of CUDA's headers, and wheels may have put them in several.
+                changes.enter_context(on_search_path("CPATH", folders[1:]))
         yield
 
 
@@ -94,17 +95,3 @@ def _cuda_release() -> tuple[int, int]:
         raise ExportError("an export for cuda needs a build of torch for NVIDIA's CUDA, and this is another")
     major, minor = torch.version.cuda.split(".")[:2]
     return int(major), int(minor)
-
-
-@contextlib.contextmanager
-def _on_include_path(folders: list[Path]) -> Iterator[None]:
-    """Inductor takes one folder of CUDA's headers, and wheels may have put them in several."""
-    previous = os.environ.get("CPATH")
-    os.environ["CPATH"] = os.pathsep.join(map(str, filter(None, [previous, *folders])))
-    try:
-        yield
-    finally:
-        if previous is None:
-            del os.environ["CPATH"]
-        else:
-            os.environ["CPATH"] = previous

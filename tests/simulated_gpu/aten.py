@@ -14,6 +14,8 @@ _KEPT = {"empty", "empty_strided", "resize_", "set_", "is_set_to", "record_strea
 _WAITING = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2", "unique_dim", "bincount"}
 # These take indices from the host.
 _INDEXING = {"index", "_index_put_impl_"}
+# These insist on a tensor where Python may give a number, as in `x % 2`.
+_TENSORS_ONLY = {"remainder", "floor_divide", "bitwise_and", "bitwise_or"}
 # These round their matrices to 11 bits if the process allows TF32.
 _CUBLAS = {"mm", "bmm", "addmm", "baddbmm"}
 
@@ -61,10 +63,10 @@ def _on_cpu(op):
         host = {key: _on_host(x) if x.is_cuda else x for key, x in given.items()}
         args, kwargs = tree_map_only(torch.Tensor, lambda x: host[id(x)], (args, kwargs))
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
-        # torch unwraps the tensor that it made of a number, as in `x % 2`, and some ops insist on a tensor.
+        # torch unwraps the tensor that it made of such a number.
         args = [
             torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None, device="cpu")
-            if op._opname in ("remainder", "floor_divide") and isinstance(x, int | float) and str(kind.type) == "Tensor"
+            if op._opname in _TENSORS_ONLY and isinstance(x, int | float) and str(kind.type) == "Tensor"
             else x
             for x, kind in zip(args, op._schema.arguments)
         ]

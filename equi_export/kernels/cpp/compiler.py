@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -10,7 +11,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from equi_export.kernels.cache import cache_directory, publish
@@ -116,3 +117,17 @@ def _build(content: bytes, name: str, suffix: str, flags: Sequence[str], arch: s
 def _intact(entry: Path) -> bool:
     content = entry.read_bytes() if entry.exists() else b""
     return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
+
+
+@contextlib.contextmanager
+def on_search_path(variable: str, folders: Sequence[Path]) -> Iterator[None]:
+    """Within the block, a compiler looks in these folders first. `variable` is one that it reads, such as CPATH."""
+    previous = os.environ.get(variable)
+    os.environ[variable] = os.pathsep.join(map(str, filter(None, [*folders, previous])))
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ[variable]
+        else:
+            os.environ[variable] = previous
