@@ -19,15 +19,15 @@ from benchmarks.stepping import ase_step
 from benchmarks.timing import Step, ceilings, interleaved_medians, machine_name, peak_bytes
 from benchmarks.workloads import mace_model, perovskite_of
 from equi_export.ase import Calculator
-from equi_export.exporting.pipeline import specialised
-from equi_export.exporting.subject import prepare
+from equi_export.compiler.graph import Target
+from equi_export.compiler.pipeline import specialised
+from equi_export.compiler.subject import prepare
 from equi_export.kernels import ops
 from equi_export.kernels.cpp import launch
 from equi_export.kernels.cpp.compiler import vector_bytes
 from equi_export.kernels.cpp.render import render
 from equi_export.kernels.problems import problem_of
 from equi_export.kernels.selection import backend
-from equi_export.specialise.graph import Target
 from equi_export.structures.neighbours import NeighbourList
 
 CPU = torch.device("cpu")

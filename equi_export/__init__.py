@@ -23,7 +23,7 @@ _HOMES = {
     "Input": "package.extra_inputs",
     "backend": "kernels.selection",
     "convert": "conversion.swap",
-    "export": "exporting.pipeline",
+    "export": "compiler.pipeline",
     "load": "package.loader",
     "ExportError": "package.errors",
     "PackageError": "package.errors",

@@ -16,10 +16,10 @@ from torch.utils import _pytree as pytree
 import equi_export
 from benchmarks.lammps_launch import launch
 from benchmarks.workloads import mace_model, perovskite
-from equi_export.exporting.pipeline import specialised
-from equi_export.exporting.subject import prepare
+from equi_export.compiler.graph import Target
+from equi_export.compiler.pipeline import specialised
+from equi_export.compiler.subject import prepare
 from equi_export.kernels.cpp.compiler import vector_bytes
-from equi_export.specialise.graph import Target
 
 ROOT = Path(__file__).parents[1]
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5}

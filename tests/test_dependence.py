@@ -7,9 +7,9 @@ from ase import Atoms
 from hypothesis import given
 from hypothesis import strategies as st
 
+from equi_export.compiler.analysis.dependence import Dependence
+from equi_export.compiler.radial import pairs
 from equi_export.potentials.structures import chain, cluster
-from equi_export.specialise import pairs
-from equi_export.specialise.dependence import Dependence
 from equi_export.structures.evaluation import evaluate, graph_of
 from equi_export.structures.neighbours import NeighbourList
 from equi_export.structures.shell import Shell

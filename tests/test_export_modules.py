@@ -8,9 +8,9 @@ import torch
 from torch.export import Dim
 
 import equi_export
-from equi_export.aoti import native
-from equi_export.tracing.signature import Signature
-from equi_export.tracing.trace import trace
+from equi_export.compiler.inductor import native
+from equi_export.compiler.tracing.signature import Signature
+from equi_export.compiler.tracing.trace import trace
 from tests.layer_cases import convolution
 from tests.support import assert_matches, irreps
 

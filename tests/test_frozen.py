@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import equi_export
+from equi_export.compiler.radial import tables
 from equi_export.kernels.distinct import find_distinct
 from equi_export.potentials.contract import source_outputs
-from equi_export.specialise import tables
 from tests.block_cases import assert_product_is_right, block_matrices
 from tests.support import assert_matches, frozen_subject
 from tests.toy_potential import ToyAdapter, ToyPotential, toy_graph

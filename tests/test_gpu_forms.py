@@ -7,16 +7,16 @@ import pytest
 import torch
 
 import equi_export
-from equi_export.aoti import tuning
-from equi_export.aoti.products import keep_products_exact
-from equi_export.exporting import typical
-from equi_export.exporting.source import SourceModel
+from equi_export.compiler import typical
+from equi_export.compiler.inductor import tuning
+from equi_export.compiler.inductor.products import keep_products_exact
+from equi_export.compiler.tracing.rewrites import simplify
+from equi_export.compiler.tracing.signature import Axis, Signature
+from equi_export.compiler.tracing.trace import trace
+from equi_export.compiler.verification.source import SourceModel
 from equi_export.kernels.triton import launch
 from equi_export.kernels.triton.passes import FORMS
 from equi_export.torch_private.inductor import avoiding_spills
-from equi_export.tracing.rewrites import simplify
-from equi_export.tracing.signature import Axis, Signature
-from equi_export.tracing.trace import trace
 from tests.gpu_support import ON_A_GPU, allowing_tf32, recording, simulated_only
 from tests.layer_cases import convolution
 from tests.support import assert_matches, frozen_subject, to_device

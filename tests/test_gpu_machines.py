@@ -47,7 +47,7 @@ def headers_split_as_by_wheels(folder):
 
 def keep_only_these_wheels(patch, sites):
     """The real folders stay on `sys.path`, which later imports need, so the search for headers gets a copy."""
-    patch.setattr("equi_export.exporting.cuda_files.sys", type("sys", (), {"path": list(map(str, sites))}))
+    patch.setattr("equi_export.compiler.inductor.cuda_files.sys", type("sys", (), {"path": list(map(str, sites))}))
 
 
 @pytest.fixture(scope="module")

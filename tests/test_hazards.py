@@ -16,8 +16,8 @@ from torch._higher_order_ops import while_loop
 from torch.export import Dim
 
 import equi_export
-from equi_export.aoti.assumptions import margin
-from equi_export.aoti.fallback import resolve_ops
+from equi_export.compiler.inductor.assumptions import margin
+from equi_export.compiler.inductor.fallback import resolve_ops
 from tests.support import assert_matches, irreps, run_python
 
 pytestmark = pytest.mark.slow

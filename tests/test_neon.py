@@ -8,13 +8,13 @@ import pytest
 import torch
 
 import equi_export
-from equi_export.exporting.pipeline import specialised
-from equi_export.exporting.subject import prepare
+from equi_export.compiler.graph import Target
+from equi_export.compiler.pipeline import specialised
+from equi_export.compiler.subject import prepare
 from equi_export.kernels import ops
 from equi_export.kernels.cpp import compiler, launch
 from equi_export.kernels.cpp.render import RUNTIME_SOURCES, read_sources, render, symbol
 from equi_export.kernels.problems import problem_of
-from equi_export.specialise.graph import Target
 from tests.support import assert_matches
 from tests.toy_potential import ToyPotential, toy_graph
 

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from equi_export.specialise import packing
+from equi_export.compiler.radial import packing
 
 PLACES = torch.linspace(-1, 1, 41, dtype=torch.float64)[:, None]
 POWERS = torch.arange(6)

@@ -11,8 +11,8 @@ from torch.export import Dim
 from torch.utils._sympy.functions import FloorDiv, Mod
 
 import equi_export
-from equi_export.tracing.signature import Signature
-from equi_export.tracing.trace import trace
+from equi_export.compiler.tracing.signature import Signature
+from equi_export.compiler.tracing.trace import trace
 from tests.small_potentials import Assembled, convolution
 from tests.support import assert_matches, frozen_subject
 from tests.test_export_modules import Function
@@ -114,7 +114,7 @@ FORMULAS = st.recursive(
 @settings(max_examples=30)
 @given(FORMULAS, FORMULAS, st.sampled_from(["<", "<=", ">", ">=", "==", "!="]), st.integers(0, 3))
 def test_what_is_proved_holds_at_every_size(left, right, relation, least):
-    from equi_export.tracing.proof import is_proved
+    from equi_export.compiler.tracing.proof import is_proved
 
     condition = sympy.Rel(left, right, relation, evaluate=False)
     if is_proved(condition, {N: (least, None), M: (0, 6)}):

@@ -11,10 +11,9 @@ import torch
 
 import equi_export
 from benchmarks.workloads import MP_ELEMENTS
-from equi_export.aoti import native
-from equi_export.exporting import workspace
-from equi_export.exporting.subject import prepare
-from equi_export.exporting.verify import verify_potential
+from equi_export.compiler.inductor import native, workspace
+from equi_export.compiler.subject import prepare
+from equi_export.compiler.verification.verify import verify_potential
 from equi_export.package.known_answer import record_answer, wrong_output
 from equi_export.potentials import structures
 from tests.small_potentials import GLOBAL_STEPS, Assembled, convolution, summed

@@ -7,8 +7,8 @@ import torch
 import equi_export
 from benchmarks.workloads import allegro_model, nequip_calculator
 from equi_export.ase import Calculator
-from equi_export.exporting.unfused import unfused_share
-from equi_export.tracing.trace import trace
+from equi_export.compiler.tracing.trace import trace
+from equi_export.compiler.unfused import unfused_share
 from tests.support import assert_matches, frozen_subject, graph, properties, properties_of_outputs, structures
 
 SPECIES = ["O", "H", "Sr", "C", "Ti"]

@@ -14,7 +14,7 @@ from benchmarks.lammps_launch import missing_lammps, write_data
 from benchmarks.workloads import perovskite
 from equi_export import cli
 from equi_export.ase import Calculator
-from equi_export.exporting.subject import prepare
+from equi_export.compiler.subject import prepare
 from equi_export.potentials.model_files import load_model
 from tests.lammps_scripts import assert_systems_match, build_plugin, needs_lammps, run, start
 from tests.support import (

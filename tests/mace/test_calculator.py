@@ -19,10 +19,9 @@ from mace.calculators import MACECalculator, mace_mp
 import equi_export
 from benchmarks.timing import resident_bytes
 from benchmarks.workloads import perovskite
-from equi_export.ase import Calculator
-from equi_export.calculator import cache
-from equi_export.calculator.fingerprint import fingerprint
-from equi_export.exporting.recheck import gives_known_answer
+from equi_export.ase import Calculator, cache
+from equi_export.ase.fingerprint import fingerprint
+from equi_export.compiler.verification.recheck import gives_known_answer
 from tests.global_state import global_state
 from tests.support import ROOT, assert_matches, run_python, small_mace, snippets, structures, water
 

@@ -13,7 +13,7 @@ from benchmarks.lammps_launch import missing_lammps, write_data
 from benchmarks.workloads import mace_calculator, perovskite
 from equi_export import cli
 from equi_export.ase import Calculator
-from equi_export.specialise import tables
+from equi_export.compiler.radial import tables
 from equi_export.structures.extras import extras_of
 from tests.lammps_scripts import assert_recorded_matches, build_plugin, needs_lammps, record, run, start
 from tests.mace.test_packages import run_with_torch_alone

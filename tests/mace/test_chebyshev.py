@@ -5,7 +5,7 @@ import pytest
 
 import equi_export
 from benchmarks.workloads import mace_calculator
-from equi_export.exporting.verify import verify_potential
+from equi_export.compiler.verification.verify import verify_potential
 from tests.support import assert_matches, frozen_subject, graph, small_mace, water
 
 

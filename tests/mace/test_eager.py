@@ -9,9 +9,9 @@ from mace.modules import wrapper_ops
 
 import equi_export
 from benchmarks.workloads import mace_calculator, perovskite
+from equi_export.compiler.subject import prepare
+from equi_export.compiler.tracing.trace import trace
 from equi_export.conversion.fusion import MaceConvolution
-from equi_export.exporting.subject import prepare
-from equi_export.tracing.trace import trace
 from tests.mace.models import VARIANTS, cuet_config
 from tests.support import assert_matches, graph, properties, properties_of_outputs, small_mace
 

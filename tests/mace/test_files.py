@@ -13,7 +13,7 @@ import equi_export
 from benchmarks.workloads import perovskite
 from equi_export import cli
 from equi_export.ase import Calculator
-from equi_export.exporting.source import SourceModel
+from equi_export.compiler.verification.source import SourceModel
 from equi_export.package.archive import write_package
 from tests.support import ROOT, assert_matches, graph, run_python, snippets
 

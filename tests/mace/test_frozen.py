@@ -8,7 +8,7 @@ from ase import Atoms
 import equi_export
 from benchmarks.workloads import mace_calculator, mace_of_shape, perovskite, with_idle_paths
 from equi_export.ase import Calculator
-from equi_export.specialise.graph import Layer
+from equi_export.compiler.graph import Layer
 from tests.mace.models import VARIANTS
 from tests.mace.test_packages import run_with_torch_alone
 from tests.support import assert_matches, frozen_subject, graph, properties, properties_of_outputs, small_mace

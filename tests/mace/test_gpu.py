@@ -11,7 +11,7 @@ from benchmarks import gpu_cost
 from benchmarks.workloads import mace_calculator, perovskite
 from equi_export import cli
 from equi_export.ase import Calculator
-from equi_export.specialise import tables
+from equi_export.compiler.radial import tables
 from tests.gpu_support import (
     ON_A_GPU,
     allowing_tf32,

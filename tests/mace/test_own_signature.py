@@ -6,8 +6,8 @@ import torch
 import equi_export
 from benchmarks.training import batch_of
 from benchmarks.workloads import TOY_SHAPE, mace_model, perovskite
-from equi_export.exporting.subject import prepare
-from equi_export.tracing import trace
+from equi_export.compiler.subject import prepare
+from equi_export.compiler.tracing import trace
 from tests.support import ELEMENTS, assert_matches, water
 
 

@@ -99,7 +99,7 @@ def test_cuets_checkpoint_loads_into_a_converted_model(mace):
 @pytest.mark.gpu
 def test_forces_on_the_triton_kernels(mace):
     pytest.importorskip("triton")
-    from equi_export.exporting.subject import prepare
+    from equi_export.compiler.subject import prepare
     from tests.support import DEVICE, to_device
 
     model = mace("mp0")

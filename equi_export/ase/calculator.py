@@ -1,0 +1,199 @@
+"""The calculator itself: its keywords, its properties and its methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from ase import Atoms
+from ase.calculators import calculator
+from ase.outputs import Properties, all_outputs
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from equi_export.ase import committee, hessian
+from equi_export.ase.cache import Options
+from equi_export.ase.dispersion import Dispersion
+from equi_export.ase.element_table import ElementTable
+from equi_export.ase.keywords import check_distance, sort_keywords
+from equi_export.ase.member import Member
+from equi_export.ase.opening import open_packages
+from equi_export.package.manifest import extra_outputs_of
+from equi_export.potentials.choices import by_atomic_number, check_flags, output_names
+from equi_export.structures.extras import extras_of
+
+_TOTALS = ["energy", "free_energy", "forces", "stress"]
+_STRESSES = ["stresses", "virials"]
+
+
+class Calculator(calculator.Calculator):
+    """Energy, forces and stress, also for each atom, in eV and Å. It takes MACE's and SevenNet's keywords too.
+
+    Args:
+        package: A package or its path. Or a model, a model file, a published name or a MACE or SevenNet calculator,
+            which is exported once and then cached. A list, or a pattern with `*`, is a committee.
+        skin: The neighbour list reaches this far past the cutoff, in Å, and is kept until an atom
+            has moved by half of it. It changes the speed, never the result.
+        device: None: the kind that a package was built for, that of a model, or the CPU for a file.
+        default_dtype, head, elements, outputs, tabulate, progress: As for `export`. A package must agree with them.
+        dispersion: Add D3, with MACE's defaults.
+        compute_atomic_stresses: Put `stresses` and `virials` in every result, and not only when they are asked for.
+    """
+
+    implemented_properties = [*_TOTALS, "energies"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        package: Any = None,
+        skin: float = 0.5,
+        device: torch.device | str | None = None,
+        *,
+        default_dtype: torch.dtype | str | None = None,
+        head: str | None = None,
+        elements: Sequence[int | str] | None = None,
+        outputs: Sequence[str] = (),
+        tabulate: bool | None = None,
+        dispersion: bool = False,
+        compute_atomic_stresses: bool = False,
+        progress: Callable[[str], object] | bool | None = True,
+        **kwargs: Any,
+    ) -> None:
+        check_flags(dispersion=dispersion, compute_atomic_stresses=compute_atomic_stresses)
+        check_flags(tabulate=False if tabulate is None else tabulate)
+        check_flags(progress=progress is None or callable(progress) or progress)
+        check_distance("skin", skin)
+        keywords = sort_keywords(package, head, kwargs, dispersion)
+        dtype = str(default_dtype).removeprefix("torch.") if default_dtype else None
+        if dtype not in (None, "float32", "float64"):
+            raise ValueError(f"default_dtype must be float32 or float64, got {default_dtype!r}")
+        if dispersion and compute_atomic_stresses:
+            raise ValueError("D3 has no stress for each atom: leave out dispersion or compute_atomic_stresses")
+        numbers, outputs = None if elements is None else sorted(by_atomic_number(elements)), output_names(outputs)
+        options = Options(device or None, dtype, keywords.head, numbers, outputs, tabulate)
+        self.packages, keys = open_packages(keywords.source, options, progress)
+        self.package = self.packages[0]
+        self._members = [Member(one, skin, keys | keywords.keys) for one in self.packages]
+        self._dispersion = Dispersion(self.package, keywords.dispersion) if dispersion else None
+        self._always = [*outputs, *(["virials"] if compute_atomic_stresses else [])]
+        self._extras: list[np.ndarray] = []  # of the last structure
+
+        shared = set.intersection(*(set(extra_outputs_of(one.manifest)) for one in self.packages))
+        per_atom = ["energies", *_STRESSES, *["node_energy"] * ("reference_energies" in self.package.manifest)]
+        names = [*_TOTALS, *per_atom * (not dispersion), *committee.SPREADS * (len(self.packages) > 1), *sorted(shared)]
+        self.implemented_properties = [name for name in names if keywords.with_stress or "stress" not in name]
+        super().__init__(**keywords.of_ase)
+        self.parameters.update(self._description())
+
+    @property
+    def r_max(self) -> float:
+        """The cutoff in Å, which SevenNet calls `cutoff`. Of a committee, the longest."""
+        return max(one.manifest["cutoff"] for one in self.packages)
+
+    @property
+    def z_table(self) -> ElementTable:
+        """The atomic numbers that the calculator takes, in `z_table.zs`."""
+        return ElementTable(sorted(set.intersection(*(set(one.manifest["elements"]) for one in self.packages))))
+
+    @property
+    def head(self) -> str | None:
+        """The head in use, which SevenNet calls `modal`."""
+        return self.package.manifest["head"]
+
+    @property
+    def available_heads(self) -> list[str]:
+        """The heads of the model. An older package names only its own."""
+        return list(self.package.manifest.get("heads") or filter(None, [self.head]))
+
+    @property
+    def num_models(self) -> int:
+        return len(self.packages)
+
+    cutoff, modal = r_max, head
+
+    def export_properties(self) -> Properties:
+        """Return the results for `atoms.get_properties`, which takes only the names that ASE knows."""
+        return Properties({name: value for name, value in self.results.items() if name in all_outputs})
+
+    def _get_name(self) -> str:
+        return "equi_export"
+
+    def _description(self) -> dict[str, Any]:
+        """Return what an ASE database or trajectory records of the models."""
+        models = [
+            {**one.manifest.get("source", {}), "tabulated": bool(one.manifest["tables"]), "package": str(one.path)}
+            | {field: one.manifest[field] for field in ("head", "dtype", "checksum")}  # type: ignore[literal-required]
+            for one in self.packages
+        ]
+        return {"models": models, **(self._dispersion.settings if self._dispersion else {})}
+
+    def set(self, **kwargs: Any) -> dict[str, Any]:
+        if kwargs:
+            raise TypeError(f"{', '.join(kwargs)} cannot be set on a Calculator: make a new one")
+        return {}
+
+    def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
+        # ASE compares within `tol`, which takes as long as the neighbour list of a molecule.
+        unchanged = [] if self.atoms is None else _equal_properties(self.atoms, atoms)
+        changes = calculator.compare_atoms(self.atoms, atoms, tol, {*unchanged, *self.ignored_changes})
+        return changes or ["info"] * (not all(map(np.array_equal, self._extras, self._extras_of(atoms))))
+
+    def _extras_of(self, atoms: Atoms) -> list[np.ndarray]:
+        return [x for member in self._members for x in extras_of(atoms, member.package.manifest, member.keys)]
+
+    def calculate(
+        self,
+        atoms: Atoms | None = None,
+        properties: Sequence[str] | None = ("energy",),
+        system_changes: Sequence[str] = calculator.all_changes,
+    ) -> None:
+        super().calculate(atoms, properties, system_changes)
+        self.results = {}  # or a failure would leave the last structure's results as this one's
+        atoms, asked = (
+            self._given_or_last(None),
+            {"virials" if name == "stresses" else name for name in properties or ()},
+        )
+        extras = {*self._always, *asked.intersection(["virials", *extra_outputs_of(self.package.manifest)])}
+        self._extras = self._extras_of(atoms)
+        members = [member.results(atoms, sorted(extras)) for member in self._members]
+        if self._dispersion:
+            added = self._dispersion.results(atoms)
+            members = [{name: value + added.get(name, 0) for name, value in one.items()} for one in members]
+        results = committee.combined(members)
+        if "node_energy" in self.implemented_properties:
+            manifest = self.package.manifest
+            species = np.searchsorted(manifest["elements"], atoms.numbers)
+            results["node_energy"] = results["energies"] - np.take(manifest["reference_energies"], species)
+        if "virials" in results and "stress" in results:
+            results["stresses"] = full_3x3_to_voigt_6_stress(results["virials"]) / -atoms.get_volume()
+        self.results = {name: results[name] for name in self.implemented_properties if name in results}
+        if any("stress" in name and name not in results for name in properties or ()):
+            raise calculator.PropertyNotImplementedError("stress needs a cell with three lattice vectors")
+
+    def get_hessian(self, atoms: Atoms | None = None) -> Any:
+        """Return the energy's second derivatives, as [3 * atoms, atoms, 3] in eV/Å². A committee gives a list."""
+        atoms, steps = self._given_or_last(atoms), [hessian.step_for(one.manifest) for one in self.packages]
+        added: Any = 0.0
+        if d3 := self._dispersion:
+            added = hessian.hessian(
+                lambda batch: np.array([d3.results(one)["forces"] for one in batch]), atoms, steps[0]
+            )
+        found = [hessian.hessian(member.forces, atoms, step) + added for member, step in zip(self._members, steps)]
+        return found if len(found) > 1 else found[0]
+
+    def get_descriptors(self, atoms: Atoms | None = None, invariants_only: bool = True, num_layers: int = -1) -> Any:
+        """Return each atom's features after the first `num_layers` layers, side by side. A committee gives a list."""
+        check_flags(invariants_only=invariants_only)
+        found = [one.descriptors(self._given_or_last(atoms), invariants_only, num_layers) for one in self._members]
+        return found if len(found) > 1 else found[0]
+
+    def _given_or_last(self, atoms: Atoms | None) -> Atoms:
+        if atoms is None and self.atoms is None:
+            raise ValueError("the calculator has no atoms yet")
+        return self.atoms if atoms is None else atoms
+
+
+def _equal_properties(first: Atoms, second: Atoms) -> list[str]:
+    ours, theirs = ({"cell": atoms.cell.array, "pbc": atoms.pbc, **atoms.arrays} for atoms in (first, second))
+    shared = [name for name in calculator.all_changes if name in ours and name in theirs]
+    return [name for name in shared if np.array_equal(ours[name], theirs[name])]

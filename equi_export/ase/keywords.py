@@ -1,0 +1,78 @@
+"""The keywords of MACE's and SevenNet's calculators. Each is honoured, refused, or said to have no effect."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import warnings
+from typing import Any, NamedTuple
+
+from equi_export.ase import dispersion
+from equi_export.potentials.choices import check_flags
+
+_OF_ASE = ("restart", "ignore_bad_restart_file", "label", "atoms", "directory")
+_SOURCES = ("model_paths", "model_path", "models", "model")
+# These choose how the source computes, and not what.
+_IDLE_FLAGS = ("enable_cueq", "enable_oeq", "enable_flash", "fullgraph")
+_WITHOUT_EFFECT = (*_IDLE_FLAGS, "compile_mode", "pad_num_atoms", "pad_num_edges")
+# Any other value of these asks for physics that a package lacks.
+_ONLY_VALUES = {
+    "model_type": "MACE",
+    "energy_units_to_eV": 1.0,
+    "length_units_to_A": 1.0,
+    "compute_bec": False,
+    "external_field": None,
+    "eps_infty": None,
+}
+
+
+class Keywords(NamedTuple):
+    source: Any
+    head: str | None
+    keys: dict[str, str]  # the place of each extra input in an Atoms's info or arrays
+    dispersion: dict[str, Any]
+    with_stress: bool
+    of_ase: dict[str, Any]
+
+
+def check_distance(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be a distance of 0 or more, got {value!r}")
+
+
+def _either(given: dict[str, Any], name: str, alias: str) -> None:
+    """Move the value of `alias` to `name`."""
+    if (value := given.pop(alias, None)) is not None:
+        if given.get(name) not in (None, value):
+            raise TypeError(f"{alias} is another name for {name}, and they differ: {value!r} and {given[name]!r}")
+        given[name] = value
+
+
+def sort_keywords(package: Any, head: str | None, given: dict[str, Any], with_dispersion: bool) -> Keywords:
+    given = {**given, "head": head}
+    check_flags(**{name: given[name] for name in (*_IDLE_FLAGS, "compute_stress", "compute_bec") if name in given})
+    _either(given, "head", "modal")
+    _either(given, "dispersion_damping", "damping")
+    head = given.pop("head")
+    sources = [one for one in (package, *(given.pop(name, None) for name in _SOURCES)) if one is not None]
+    if len(sources) != 1:
+        raise TypeError(f"Calculator needs one package, model, file or name, or one list of them; got {len(sources)}")
+    for name, only in _ONLY_VALUES.items():
+        if (value := given.pop(name, only)) is not only and (only is None or value != only):
+            raise ValueError(f"Calculator supports only {name}={only!r}, got {value!r}")
+    keys = {**(given.pop("info_keys", None) or {}), **(given.pop("arrays_keys", None) or {})}
+    keys |= {"charges": given.pop("charges_key")} if "charges_key" in given else {}
+    settings = {name: given.pop(name) for name in dispersion.DEFAULTS if name in given}
+    for name in settings.keys() & {"dispersion_cutoff", "dispersion_coord_cutoff"}:
+        check_distance(name, settings[name])
+    if settings and not with_dispersion:
+        warnings.warn(f"without dispersion=True, {', '.join(settings)} has no effect", stacklevel=3)
+    if idle := [name for name in _WITHOUT_EFFECT if given.pop(name, None)]:
+        warnings.warn(f"{', '.join(idle)} has no effect: a package is compiled, with its own kernels", stacklevel=3)
+    with_stress, of_ase = (
+        given.pop("compute_stress", True),
+        {name: given.pop(name) for name in _OF_ASE if name in given},
+    )
+    if given:
+        raise TypeError(f"Calculator has no keyword {', '.join(given)}")
+    return Keywords(sources[0], head, keys, settings, with_stress, of_ase)

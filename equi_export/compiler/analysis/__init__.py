@@ -1,0 +1,1 @@
+"""What each node of a traced energy depends on."""

@@ -1,0 +1,166 @@
+"""From a traced graph to AOTInductor's archive."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from equi_export.compiler.inductor.assumptions import LARGEST_GPU_SIZE, margin, unproven_assumptions
+from equi_export.compiler.inductor.cpu_arch import inductor_options
+from equi_export.compiler.inductor.native import NativeCode, accept
+from equi_export.compiler.tracing.signature import Signature
+from equi_export.compiler.tracing.trace import OUTPUT_TYPES, Traced
+from equi_export.kernels.cpp.compiler import on_search_path
+from equi_export.package.errors import ExportError
+from equi_export.torch_private.core import pytree
+from equi_export.torch_private.inductor import (
+    HAS_LINE_TABLES_OPTION,
+    PRECOMPILED_HEADERS,
+    aoti_compile_and_package,
+    avoiding_spills,
+)
+from equi_export.torch_private.tracing import evaluate_size
+
+_COMPILES = itertools.count()  # of this process
+
+
+class _Entry(torch.nn.Module):
+    """The flat graph under the model's own signature, behind the package's input checks."""
+
+    def __init__(self, traced: Traced, signature: Signature, assumptions: Sequence[sympy.Basic]) -> None:
+        super().__init__()
+        self.body = traced.graph
+        self.names, self.shapes, self.bounds = list(signature.tensors), traced.shapes, traced.bounds
+        # Sizes of one name are equal, unless a host has left the ghosts out of one.
+        firsts = {label: symbol for symbol, label in reversed(traced.labels.items())}
+        self.unhosted = {symbol: firsts[label] for symbol, label in traced.labels.items()}
+        shorter = [symbol <= first for symbol, first in self.unhosted.items() if symbol != first]
+        self.margin = margin(sympy.And(*assumptions, *shorter)) if assumptions or shorter else sympy.Integer(0)
+        self.assumptions = _in_words(traced, assumptions) or "no more rows in owned than there are atoms"
+        leaves, self.structure = pytree.tree_flatten(traced.outputs)
+        self.fixed = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, OUTPUT_TYPES)}
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        sizes: dict[Any, Any] = {}
+        for expression, size in zip(itertools.chain(*self.shapes), itertools.chain(*(x.shape for x in inputs))):
+            sizes.setdefault(expression, size)
+
+        value = functools.partial(evaluate_size, sizes=sizes)
+        assumed = (value(self.margin), self.assumptions)
+        accepted = []
+        for x, shape, name in zip(inputs, self.shapes, self.names):
+            unhosted = [value(e.xreplace(self.unhosted)) for e in shape]
+            bounds = [self.bounds.get(e, (0, None)) for e in shape]
+            accepted.append(accept(x, list(map(value, shape)), unhosted, bounds, name, *assumed))
+        outputs = iter(self.body(*accepted))
+        leaves = [self.fixed[i] if i in self.fixed else next(outputs) for i in range(self.structure.num_leaves)]
+        return pytree.tree_unflatten(leaves, self.structure)
+
+
+def _entry_for(traced: Traced, signature: Signature, assumptions: Sequence[sympy.Basic]) -> tuple[_Entry, list[str]]:
+    """torch.export matches dynamic sizes to parameters by name, and its releases disagree on *args."""
+    names = [*(f"positional_{i}" for i in range(len(signature.args))), *signature.kwargs]
+
+    class Entry(_Entry):
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            return self.run(*args, **kwargs)
+
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ["self_", *names]]
+    Entry.forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return Entry(traced, signature, assumptions), names
+
+
+def compile_graph(traced: Traced, signature: Signature, native: NativeCode, folder: Path) -> tuple[Path, Traced]:
+    """Return the archive, which lies in `folder`, and `traced` with the sizes that it takes."""
+    if native.device_type == "cuda":
+        bounds = {
+            size: (low, min(high or LARGEST_GPU_SIZE, LARGEST_GPU_SIZE)) for size, (low, high) in traced.bounds.items()
+        }
+        traced = traced._replace(bounds=bounds)  # type: ignore[arg-type]
+    of_tracer = list(traced.assumptions)
+    archive, found = _compile(traced, signature, of_tracer, native, folder)
+    if of_tracer:
+        warnings.warn(
+            f"equi_export.export: the model's ops were traced for sizes with {_in_words(traced, of_tracer)}, as the "
+            "example has, and the package refuses others.",
+            stacklevel=3,
+        )
+    of_inductor = [one for one in found if one not in of_tracer]
+    assumptions = of_tracer + of_inductor
+    if of_inductor:  # they are known only now, so the checks for them take a second compile
+        archive, again = _compile(traced, signature, assumptions, native, folder)
+        if not set(again) <= set(assumptions):
+            raise ExportError(
+                f"Inductor assumed {_in_words(traced, again)} of the sizes, and other things the time before"
+            )
+        warnings.warn(
+            f"equi_export.export: Inductor compiled this model for sizes with {_in_words(traced, of_inductor)}, as the "
+            "example has, and the package refuses others. Naming the op that needs that in `fallback_ops` lifts it.",
+            stacklevel=3,
+        )
+    return archive, traced._replace(assumptions=assumptions)
+
+
+def _in_words(traced: Traced, conditions: Sequence[sympy.Basic]) -> str:
+    return " and ".join(map(str, traced.describe(conditions)))
+
+
+def _compile(
+    traced: Traced, signature: Signature, checked: Sequence[sympy.Basic], native: NativeCode, folder: Path
+) -> tuple[Path, list[sympy.Basic]]:
+    args, kwargs = signature.call_with(
+        [x.new_zeros(hints) for x, hints in zip(signature.tensors.values(), traced.hints)]
+    )
+    entry, names = _entry_for(traced, signature, checked)
+    shapes = iter(traced.shapes)
+    free = torch.export.Dim.DYNAMIC(max=LARGEST_GPU_SIZE) if native.device_type == "cuda" else torch.export.Dim.DYNAMIC
+
+    def axes(leaf: Any) -> Any:
+        sizes = next(shapes) if isinstance(leaf, Tensor) else []
+        return {dim: free for dim, size in enumerate(sizes) if not size.is_number} or None
+
+    dynamic = dict(zip(names, pytree.tree_map(axes, [*args, *kwargs.values()])))
+    on_link_path = on_search_path("LIBRARY_PATH", [folder])  # Inductor takes library names, but no folders for them
+    with torch.no_grad(), on_link_path, native.building(folder) as library, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
+        program = torch.export.export(entry, args, kwargs, dynamic_shapes=dynamic)
+        # Tuning on made-up data could favour a configuration that spills registers.
+        with avoiding_spills() if native.is_potential else contextlib.nullcontext():
+            archive = aoti_compile_and_package(
+                program, package_path=str(folder / "compiled.pt2"), inductor_configs=_options(native, library, folder)
+            )
+    return Path(archive), unproven_assumptions(program, traced.shapes, traced.bounds)
+
+
+def _options(native: NativeCode, library: str, folder: Path) -> dict[str, Any]:
+    options = {
+        "aot_inductor.custom_ops_to_c_shims": native.declarations,
+        "aot_inductor.custom_op_libs": [library],
+        # Otherwise the thread count of this process is compiled in.
+        "cpp.dynamic_threads": True,
+        # Planning for one thread, Inductor leaves serial code unguarded in parallel regions, where it races.
+        "cpp.threads": max(2, torch.get_num_threads()),
+        # Whether it fuses such reductions or not, Inductor then assumes sizes like the example's.
+        "triton.mix_order_reduction": False,
+        **inductor_options(native.arch, folder),
+    }
+    if HAS_LINE_TABLES_OPTION:
+        options["aot_inductor.enable_line_tables"] = False
+    # Precompiling torch's headers costs twice what it saves in one compile.
+    if not next(_COMPILES) and not PRECOMPILED_HEADERS.is_dir():
+        options["aot_inductor.precompile_headers"] = False
+    if native.has_loops:
+        # A loop that never runs returns its inputs' memory, which Inductor takes to be free by then.
+        options |= {"allow_buffer_reuse": False, "inplace_buffers": False}
+    return options

@@ -1,0 +1,65 @@
+"""The temporary folders in which an export compiles."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+from equi_export.compiler.inductor.cuda_files import standing_in_for_a_toolkit
+from equi_export.package.errors import ExportError
+from equi_export.package.machine import forbids_running
+from equi_export.torch_private.inductor import cache_dir, config
+
+_FULL = ("No space left on device", "Disk quota exceeded")
+_NEARLY_FULL_BYTES = 2**24
+
+
+@contextlib.contextmanager
+def workspace() -> Iterator[Path]:
+    """Yield a scratch folder. A failure that comes from a folder names it, and the variable that chooses another."""
+    folders = {"TMPDIR": tempfile.gettempdir(), "TORCHINDUCTOR_CACHE_DIR": cache_dir()}
+    for variable, folder in folders.items():
+        if forbids_running(folder):
+            raise ExportError(f"an export runs code in {folder}, which is mounted noexec. Set {variable} to another")
+    try:
+        with (
+            _under_plain_names(folders),
+            tempfile.TemporaryDirectory(prefix="equi_export-") as scratch,
+            standing_in_for_a_toolkit(Path(scratch)),
+        ):
+            yield Path(scratch)
+    except Exception as error:
+        free = {variable: shutil.disk_usage(folder).free for variable, folder in folders.items()}
+        fullest = min(free, key=free.__getitem__)
+        if free[fullest] < _NEARLY_FULL_BYTES or any(words in str(error) for words in _FULL):
+            raise ExportError(
+                f"an export needs some hundred MB in {folders[fullest]}, which is full. Free some, or set {fullest} to "
+                "another folder"
+            ) from error
+        raise
+
+
+@contextlib.contextmanager
+def _under_plain_names(folders: dict[str, str]) -> Iterator[None]:
+    """Inductor puts paths into its commands unquoted, so it cannot take one with a space or a quote in it."""
+    if all(shlex.quote(folder) == folder for folder in folders.values()):
+        yield
+        return
+    names = {variable: _plain_name(folder) for variable, folder in folders.items()}
+    # Inductor chose the folder for its precompiled headers when it was imported.
+    without_headers = config.patch({"aot_inductor.precompile_headers": False})
+    with mock.patch.dict(os.environ, names), mock.patch.object(tempfile, "tempdir", names["TMPDIR"]), without_headers:
+        yield
+
+
+@functools.cache
+def _plain_name(folder: str) -> str:
+    """Return another path to `folder`. It stays valid, since Inductor remembers paths from one compile to the next."""
+    return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}"

@@ -1,0 +1,1 @@
+"""Rewrites of the traced energy of a frozen potential."""

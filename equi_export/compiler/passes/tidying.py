@@ -1,0 +1,71 @@
+"""Exact simplifications of the traced energy, which let the analysis see more and Inductor write better code."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from equi_export.compiler.analysis.op_table import arguments_of, is_call_of
+from equi_export.compiler.graph import EnergyGraph, tensors_of
+from equi_export.torch_private.tracing import written_alike
+
+aten = torch.ops.aten
+
+
+def undo_joins(graph: EnergyGraph) -> None:
+    """Where a model joins tensors only to take them apart again, use the parts. Each then keeps its own dependence."""
+    for node in graph.nodes:
+        if (part := _same_as(node)) is not None and part.meta["val"].dtype == node.meta["val"].dtype:
+            node.replace_all_uses_with(part)
+
+
+def _same_as(node: Any) -> fx.Node | None:
+    picker = node.args[0] if node.target is operator.getitem else node
+    if (
+        not is_call_of(picker, aten.select, aten.unbind, aten.slice, aten.split_with_sizes)
+        or len(tensors_of(node)) != 1
+    ):
+        return None
+    given, joined = arguments_of(picker), picker.args[0]
+    axis = given["dim"] % joined.meta["val"].ndim
+    if (
+        is_call_of(node, aten.slice)
+        and (given["start"] or 0, given["step"]) == (0, 1)
+        and written_alike(node.meta["val"].shape[axis], joined.meta["val"].shape[axis])
+    ):
+        return joined
+    if not is_call_of(joined, aten.stack, aten.cat) or arguments_of(joined)["dim"] % joined.meta["val"].ndim != axis:
+        return None
+    parts = joined.args[0]
+    if is_call_of(joined, aten.stack):
+        position = given["index"] if is_call_of(node, aten.select) else node.args[-1]
+        is_one = is_call_of(node, aten.select) or (node is not picker and is_call_of(picker, aten.unbind))
+        return parts[position] if is_one and isinstance(position, int) else None
+    total = joined.meta["val"].shape[axis]
+    if not isinstance(total, int) or any(part.meta["val"].ndim != joined.meta["val"].ndim for part in parts):
+        return None
+    if is_call_of(node, aten.slice) and not any(isinstance(given[name], fx.Node) for name in ("start", "end", "step")):
+        taken = range(total)[given["start"] : given["end"] : given["step"]]
+    elif node is not picker and is_call_of(picker, aten.split_with_sizes):
+        taken = _ranges(given["split_sizes"])[node.args[1]]
+    else:
+        return None
+    spans = _ranges([part.meta["val"].shape[axis] for part in parts])
+    return next((part for part, span in zip(parts, spans) if span == taken), None)
+
+
+def _ranges(sizes: list[int]) -> list[range]:
+    return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(sizes)])))
+
+
+def inline_exponents(graph: EnergyGraph) -> None:
+    """Inductor turns a whole power into products only if it is a number. A general power is slow."""
+    node: Any
+    for node in graph.module.graph.find_nodes(op="call_function", target=aten.pow.Tensor_Tensor):
+        exponent, base = graph.constant(node.args[1]), node.args[0].meta["val"]
+        if exponent is not None and exponent.ndim == 0 and base.ndim and base.is_floating_point():
+            node.target, node.args = aten.pow.Tensor_Scalar, (node.args[0], exponent.item())

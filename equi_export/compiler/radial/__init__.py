@@ -1,0 +1,1 @@
+"""The rewrites of radial functions, and of the convolutions that read them."""

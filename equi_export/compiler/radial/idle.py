@@ -1,0 +1,69 @@
+"""Dropping the paths of a convolution whose weights training has switched off."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from equi_export.compiler.graph import EnergyGraph, Kernel, call_of
+from equi_export.compiler.passes.linear import spread
+from equi_export.compiler.radial.last_layer import last_layer_of
+from equi_export.compiler.radial.uses import Use
+from equi_export.polynomial.form import Polynomial
+from equi_export.polynomial.weights import ColumnOrder, laid_out
+
+aten = torch.ops.aten
+
+
+def negligible_share(dtype: torch.dtype) -> float:
+    """Below this share of a matrix's largest weight, a later factor of 1 / eps still leaves a term under rounding."""
+    return torch.finfo(dtype).eps ** 2
+
+
+def without_idle_paths(graph: EnergyGraph, use: Use, keeps_weights: bool) -> tuple[Use, int, int]:
+    """Return the use by a layer that computes only its live paths, and how many paths were dropped, of how many.
+
+    With `keeps_weights`, the layer goes on reading the function's values, and no table will take their place.
+    """
+    paths = {(m.channels, slot) for m, _ in use.polynomial.terms for slot in m.factors if slot.operand == use.operand}
+    live = _live_columns(graph, use.function)
+    if use.layer is None or live is None:
+        return use, 0, len(paths)
+    idle = {(channels, slot) for channels, slot in paths if not live[list(map(slot.column, range(channels)))].any()}
+    terms = [(m, c) for m, c in use.polynomial.terms if not any((m.channels, slot) in idle for slot in m.factors)]
+    if not idle or not terms:
+        return use, 0, len(paths)
+    polynomial, written = Polynomial(use.polynomial.input_sizes, use.polynomial.output_sizes, tuple(terms)).compacted()
+    layer, call = use.layer, call_of(use.layer)
+    if keeps_weights:
+        order = ColumnOrder(polynomial, use.operand, 0)
+        picked = graph.add(
+            layer, aten.index_select.default, use.function, 1, graph.add(layer, torch.tensor(order.columns))
+        )
+        picked.meta["val"] = _with_width(use.function.meta["val"], len(order.columns))
+        polynomial = laid_out(polynomial, use.operand, order)
+        call = call._replace(inputs=[picked if i == use.operand else x for i, x in enumerate(call.inputs)])
+    narrow = graph.add(layer, Kernel(polynomial, graph.target), *call)
+    narrow.meta["val"] = list(map(_with_width, layer.meta["val"], polynomial.output_sizes))
+    item: Any
+    for item in list(layer.users):
+        output = graph.add(layer, operator.getitem, narrow, number := item.args[1])
+        output.meta["val"] = narrow.meta["val"][number]
+        columns = graph.add(layer, torch.tensor(written[number], dtype=torch.int64))
+        graph.replace(item, graph.add(layer, spread, output, columns, use.polynomial.output_sizes[number]))
+    return use._replace(layer=narrow, polynomial=polynomial), len(idle), len(paths)
+
+
+def _with_width(value: Tensor, width: int) -> Tensor:
+    return value.new_empty(value.shape[0], width)
+
+
+def _live_columns(graph: EnergyGraph, function: fx.Node) -> Tensor | None:
+    """Say which columns of a radial function can matter, if it ends in a product with a constant matrix."""
+    if (layer := last_layer_of(graph, function)) is None:
+        return None
+    sizes = layer.matrix.abs().amax(0)
+    return ~(sizes <= negligible_share(layer.matrix.dtype) * sizes.max())

@@ -1,0 +1,64 @@
+"""Exact radial functions, computed once for the edges that share a length, as i->j and j->i do.
+
+Their slopes are computed with them. So the backward pass needs no gradient of the weights, and
+still gives each of the two edges its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, fx
+
+from equi_export.compiler.graph import EnergyGraph, Target
+from equi_export.compiler.passes.linear import fold_linear_maps
+from equi_export.compiler.radial.pairs import Pairs
+from equi_export.compiler.tracing.rewrites import simplify
+from equi_export.compiler.tracing.signature import Axis, Signature
+from equi_export.compiler.tracing.trace import trace
+from equi_export.kernels.distinct import find_distinct
+from equi_export.polynomial.weights import ColumnOrder
+
+_EXAMPLE_EDGES = 1009
+
+
+class _WithSlopes(torch.nn.Module):
+    def __init__(self, part: fx.GraphModule, pairs: Pairs, layouts: Sequence[ColumnOrder] | None) -> None:
+        super().__init__()
+        self.part, self.pairs = part, pairs
+        self.columns = [torch.tensor(layout.columns) for layout in layouts or ()]
+
+    def forward(self, pairs: Tensor, lengths: Tensor) -> list[Tensor]:
+        functions = enumerate(self.pairs.with_slopes(self.part, pairs, lengths))
+        return [y.index_select(1, self.columns[i]) if self.columns else y for i, both in functions for y in both]
+
+
+def traced_with_slopes(
+    part: fx.GraphModule, pairs: Pairs, layouts: Sequence[ColumnOrder] | None, dtype: torch.dtype, target: Target
+) -> fx.GraphModule:
+    """Return a graph from the pairs and lengths of some edges to each function's values and slopes, in turn."""
+    module = _WithSlopes(part, pairs, layouts).to(target.device)
+    example = [torch.ones(_EXAMPLE_EDGES, dtype=kind, device=target.device) for kind in (torch.int64, dtype)]
+    traced = trace(module, Signature(module, example, {}), [{0: Axis(required=True, name="U")}] * 2)
+    simplify(traced.graph)
+    graph = EnergyGraph(traced.graph, target)
+    if target.backend == "cpp":
+        fold_linear_maps(graph)
+    return graph.tidy()
+
+
+class SharedFunctions(torch.nn.Module):
+    def __init__(
+        self, part: fx.GraphModule, pairs: Pairs, layouts: Sequence[ColumnOrder], dtype: torch.dtype, target: Target
+    ) -> None:
+        super().__init__()
+        self.pairs, self.functions = pairs, traced_with_slopes(part, pairs, layouts, dtype, target)
+
+    def forward(
+        self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor
+    ) -> list[Tensor]:
+        lengths = torch.linalg.vector_norm(vectors, dim=1)
+        with torch.no_grad():
+            kept_lengths, kept_pairs, which = find_distinct(lengths, self.pairs(species, centres, neighbours))
+            return [lengths, which, *self.functions(kept_pairs, kept_lengths)]

@@ -1,0 +1,68 @@
+"""The first calls of a package that has just been compiled: its verification and its known answer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from equi_export.compiler.subject import Subject
+from equi_export.compiler.tracing.rewrites import graph_modules
+from equi_export.compiler.tracing.trace import Traced
+from equi_export.compiler.verification.verify import verify_module, verify_potential
+from equi_export.package.errors import ExportError
+from equi_export.package.inputs import prepare_inputs
+from equi_export.package.isolation import RunFailure, run_isolated
+from equi_export.package.known_answer import record_answer
+from equi_export.package.loader import Package
+from equi_export.package.manifest import Manifest, is_local
+from equi_export.potentials.structures import small_molecule
+from equi_export.torch_private.tracing import OpOverload
+
+
+def checked_package(archive: Path, manifest: Manifest, subject: Subject, traced: Traced, verify: bool) -> Package:
+    """Return the package, with the results of those calls added to its manifest."""
+    package = Package(archive, manifest, subject.device)
+    runner = _Runner(package, subject, isolated=not _calls_ops_of_this_process(traced))
+    found: Manifest = {}
+    if subject.adapter is None:
+        found["verified"] = verify_module(runner, subject, traced) if verify else None
+    else:
+        if verify:
+            found["verified"] = verify_potential(runner, subject, bool(manifest["tables"]), is_local(manifest))
+        inputs = subject.placed(small_molecule(subject.potential.elements, subject.potential.cutoff))
+        named = dict(zip(subject.signature.tensors, inputs))
+        found["known_answer"] = record_answer(named, runner([inputs])[0], subject.precision)
+    package.manifest.update(found)
+    return package
+
+
+class _Runner:
+    """Makes its first calls in another process, so that a fault in compiled code is an error and does not end ours."""
+
+    def __init__(self, package: Package, subject: Subject, isolated: bool) -> None:
+        self.package, self.signature, self.isolated = package, subject.signature, isolated
+
+    def __call__(self, calls: Sequence[list[Tensor]]) -> list[Any]:
+        package, arguments = self.package, list(map(self.signature.call_with, calls))
+        if not self.isolated:
+            return [package(*args, **kwargs) for args, kwargs in arguments]
+        inputs = [prepare_inputs(package.manifest, package.device, *one) for one in arguments]
+        try:
+            results = run_isolated(package.path, package.device, inputs)
+        except RunFailure as failure:
+            raise ExportError(
+                f"verification failed: the compiled code {failure}\nIf you suspect an op, name it in `fallback_ops`. "
+                "No file was written."
+            ) from None
+        self.isolated = False
+        return list(map(package._structured, results))
+
+
+def _calls_ops_of_this_process(traced: Traced) -> bool:
+    """A package calls a user's own op through torch's registry, and another process would lack it."""
+    ops = (node.target for module in graph_modules(traced.graph) for node in module.graph.nodes)
+    namespaces = {op.namespace for op in ops if isinstance(op, OpOverload)}
+    return any(name not in ("aten", "prims") and not name.startswith("equi_export") for name in namespaces)
