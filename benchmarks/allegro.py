@@ -11,8 +11,8 @@ from benchmarks import report
 from benchmarks.contest import Contender, contest, relative_error
 from benchmarks.stepping import ase_step
 from benchmarks.timing import machine_name
-from benchmarks.workloads import allegro_model, nequip_calculator, perovskite_of
 from equi_export.ase import Calculator
+from tests.workloads import allegro_model, nequip_calculator, perovskite_of
 
 CPU = torch.device("cpu")
 

@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.contest import relative_error
 from benchmarks.timing import machine_name
-from benchmarks.workloads import benzene_and_ethanol, mace_calculator, mace_model
 from equi_export.ase import Calculator
+from tests.workloads import benzene_and_ethanol, mace_calculator, mace_model
 
 MODEL = Path("benchmarks/out/mpa0-medium-float64.model")
 

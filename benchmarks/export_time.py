@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.earlier_commit import compile_command, settings_for
-from benchmarks.workloads import mace_model
+from tests.workloads import mace_model
 
 
 def cold_export_seconds(model: Path, commit: str | None) -> float:

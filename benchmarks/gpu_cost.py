@@ -165,7 +165,7 @@ def main(argv: Sequence[str]) -> None:
     import torch
 
     import equi_export
-    from benchmarks.workloads import mace_of_shape
+    from tests.workloads import mace_of_shape
 
     if options.package:
         package = equi_export.load(options.package)

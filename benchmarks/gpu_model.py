@@ -22,9 +22,9 @@ from benchmarks.gpu_check import record
 from benchmarks.models import Model, package_file
 from benchmarks.stepping import ase_step
 from benchmarks.timing import Step, machine_name
-from benchmarks.workloads import FAMILIES, HIDDEN_IRREPS, default_dtype, mace_calculator, perovskite
 from equi_export.ase import Calculator
 from equi_export.package.archive import read_manifest
+from tests.workloads import FAMILIES, HIDDEN_IRREPS, default_dtype, mace_calculator, perovskite
 
 _TABULATED = {"tabulated": True, "exact": False}
 # A system is a rattled crystal of 135 atoms, repeated. Its forces repeat too, so one small reference checks every size.

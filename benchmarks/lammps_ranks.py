@@ -14,12 +14,12 @@ import numpy as np
 import torch
 
 from benchmarks.__main__ import parse
-from benchmarks.lammps_launch import PYPI_PREFIX, ROOT, run_lmp, write_data
 from benchmarks.models import package_file
 from benchmarks.stepping import ase_step
-from benchmarks.workloads import mace_model, perovskite
 from equi_export.ase import Calculator
 from equi_export.lammps.plugin import build_plugin
+from tests.lammps.launch import PYPI_PREFIX, ROOT, run_lmp, write_data
+from tests.workloads import mace_model, perovskite
 
 _STEPS = 8
 # Assumed of a cluster: a rank's share of the network, and the time that one message takes to start.

@@ -16,7 +16,7 @@ import equi_export
 from benchmarks.contest import Absent, Contender, Row, contest, relative_error, require_cuet_kernels, require_package
 from benchmarks.earlier_commit import compile_command, remote_step, settings_for
 from benchmarks.stepping import ase_step
-from benchmarks.workloads import (
+from tests.workloads import (
     benzene_and_ethanol,
     default_dtype,
     liquid_water,

@@ -17,7 +17,6 @@ from benchmarks.__main__ import parse
 from benchmarks.models import package_file
 from benchmarks.stepping import ase_step
 from benchmarks.timing import Step, ceilings, interleaved_medians, machine_name, peak_bytes
-from benchmarks.workloads import mace_model, perovskite_of
 from equi_export.ase import Calculator
 from equi_export.compiler.graph import Target
 from equi_export.compiler.pipeline import specialised
@@ -29,6 +28,7 @@ from equi_export.kernels.cpp.render import render
 from equi_export.kernels.problems import problem_of
 from equi_export.kernels.selection import backend
 from equi_export.structures.neighbours import NeighbourList
+from tests.workloads import mace_model, perovskite_of
 
 CPU = torch.device("cpu")
 

@@ -20,10 +20,10 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 import equi_export
-from benchmarks.workloads import HIDDEN_IRREPS, MP_ELEMENTS, mace_model
 from equi_export.package.inputs import prepare_inputs
 from equi_export.package.loader import Package
 from equi_export.screening.labelling import Options, label_files
+from tests.workloads import HIDDEN_IRREPS, MP_ELEMENTS, mace_model
 
 _DISTINCT = 2000
 

@@ -19,8 +19,8 @@ from benchmarks import report
 from benchmarks.contest import Contender, Row, contest, relative_error
 from benchmarks.models import package_file
 from benchmarks.stepping import ase_step
-from benchmarks.workloads import perovskite, perovskite_of, sevennet_model
 from equi_export.ase import Calculator
+from tests.workloads import perovskite, perovskite_of, sevennet_model
 
 
 def speed(name: str, calculators: dict[str, Any], atoms: Any, options: Any) -> list[Row]:

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from tests.memory import resident_bytes
+
 Step = Callable[[], Any]
 
 
@@ -54,10 +56,6 @@ def machine_name(device: torch.device) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
     return f"{model[1] if model else 'CPU'} ({vectors}), {threads} threads, torch {torch.__version__}"
-
-
-def resident_bytes(field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def peak_bytes(step: Step, device: torch.device) -> int:

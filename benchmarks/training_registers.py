@@ -15,15 +15,15 @@ from unittest import mock
 import torch
 
 import equi_export
-from benchmarks.cubins import compile_for
-from benchmarks.training import batch_of
-from benchmarks.workloads import mace_model, perovskite
 from equi_export.kernels import ops
 from equi_export.kernels.problems import problem_of
 from equi_export.kernels.schedule import Problem
 from equi_export.nn.evaluator import Evaluator
 from equi_export.training.pieces import split_contractions
+from tests.kernels.cubins import compile_for
 from tests.simulated_gpu.sass import usage_of
+from tests.training.running import batch_of
+from tests.workloads import mace_model, perovskite
 
 _PASSES = ("forward", "backward", "second backward")
 

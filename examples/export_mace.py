@@ -6,8 +6,8 @@ import time
 import torch
 
 import equi_export
-from benchmarks.workloads import mace_calculator, mace_model, perovskite
 from equi_export.ase import Calculator
+from tests.workloads import mace_calculator, mace_model, perovskite
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", nargs="?", help="one that has Sr, Ti and O; default: MP-0 medium's shape, seeded weights")

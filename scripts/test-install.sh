@@ -9,7 +9,7 @@ cd "$folder"
 . venv/bin/activate
 git clone --quiet "$checkout" clone
 pip wheel --quiet --no-deps ./clone
-cp clone/benchmarks/workloads.py .
+cp clone/tests/workloads.py .
 rm -rf clone
 for source in "$(ls ./*.whl)[mace]" "equi-export[mace] @ git+file://localhost$checkout"; do
   pip install --quiet torch==2.13.0 "$source"

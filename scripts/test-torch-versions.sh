@@ -10,6 +10,6 @@ for version; do
   python=$(scripts/environment.sh "$version")
   "$python" -c 'import torch; print("torch", torch.__version__)'
   # MACE's are left out where torch can no longer import it.
-  "$python" -m pytest -q -n 2 --dist loadfile tests --ignore tests/test_e3nn.py -k "$selection" || status=1
+  "$python" -m pytest -q -n 2 --dist loadfile tests --ignore tests/conversion/test_e3nn.py -k "$selection" || status=1
 done
 exit $status

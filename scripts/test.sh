@@ -21,7 +21,7 @@ scripts/simulated-gpu.sh mace $pytest -m "$on_gpu" "$@" >"$logs/1" 2>&1 &
 first=$!
 (
   status=0
-  "$families" $pytest tests/families tests/test_e3nn.py -m "not gpu" "$@" || status=1
+  "$families" $pytest tests/families tests/conversion/test_e3nn.py -m "not gpu" "$@" || status=1
   scripts/simulated-gpu.sh families $pytest tests/families/test_gpu.py "$@" || status=1
   "$torchsim" $pytest tests/torchsim "$@" || status=1
   exit $status

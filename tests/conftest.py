@@ -10,6 +10,8 @@ import hypothesis
 import pytest
 import torch
 
+pytest_plugins = ["tests.mace_fixtures"]
+
 torch.serialization.add_safe_globals([slice])  # e3nn 0.4.4 does not import without it
 # No shrinking: each new example may compile kernels.
 hypothesis.settings.register_profile(

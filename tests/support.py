@@ -14,12 +14,12 @@ from ase.neighborlist import neighbor_list
 from torch.utils import _pytree as pytree
 
 import equi_export
-from benchmarks.lammps_launch import launch
-from benchmarks.workloads import mace_model, perovskite
 from equi_export.compiler.graph import Target
 from equi_export.compiler.pipeline import specialised
 from equi_export.compiler.subject import prepare
 from equi_export.kernels.cpp.compiler import vector_bytes
+from tests.lammps.launch import launch
+from tests.workloads import mace_model, perovskite
 
 ROOT = Path(__file__).parents[1]
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5}
@@ -73,7 +73,7 @@ def snippets(page, language="python", which=slice(None)):
 def run_lammps(ranks, package, jobs, folder):
     """The outcomes of `lammps_driver.run` for these keyword arguments."""
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    done = launch(ranks, "python", ROOT / "tests/lammps_driver.py", package, "jobs.json", folder=folder)
+    done = launch(ranks, "python", ROOT / "tests/lammps/driver.py", package, "jobs.json", folder=folder)
     assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
     return json.loads((folder / "jobs.json").read_text())
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import equi_export
-from benchmarks.workloads import allegro_model, nequip_calculator
 from equi_export.ase import Calculator
 from equi_export.compiler.tracing.trace import trace
 from equi_export.compiler.unfused import unfused_share
 from tests.support import assert_matches, frozen_subject, graph, properties, properties_of_outputs, structures
+from tests.workloads import allegro_model, nequip_calculator
 
 SPECIES = ["O", "H", "Sr", "C", "Ti"]
 NARROW = {"num_scalar_features": 8, "num_tensor_features": 5}

@@ -8,12 +8,12 @@ from sevenn.calculator import SevenNetCalculator
 from sevenn.util import pretrained_name_to_path
 
 import equi_export
-from benchmarks.workloads import perovskite
 from equi_export.conversion.e3nn_layers import TensorProduct
 from equi_export.potentials.model_files import load_model
+from tests.conversion.state_dicts import assert_state_dicts_go_both_ways
 from tests.families.test_nequip import nequip, reference
-from tests.state_dicts import assert_state_dicts_go_both_ways
 from tests.support import properties
+from tests.workloads import perovskite
 
 FAMILIES = {
     "SevenNet": (

@@ -9,10 +9,10 @@ from sevenn.calculator import SevenNetCalculator
 
 from benchmarks import gpu_check
 from benchmarks.models import package_file
-from benchmarks.workloads import perovskite, sevennet_model
 from equi_export.ase import Calculator
 from tests.gpu_support import ON_A_GPU, further_export, simulated_only
 from tests.support import assert_matches, properties, structures
+from tests.workloads import perovskite, sevennet_model
 
 pytestmark = ON_A_GPU
 

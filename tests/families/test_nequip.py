@@ -7,10 +7,10 @@ from nequip.model import NequIPGNNModel
 from nequip.utils.global_state import set_global_state
 
 import equi_export
-from benchmarks.workloads import nequip_calculator as reference
 from equi_export.ase import Calculator
 from equi_export.compiler.subject import prepare
 from tests.support import assert_matches, frozen_subject, graph, properties, properties_of_outputs, structures
+from tests.workloads import nequip_calculator as reference
 
 SPECIES = ["O", "H", "Sr", "C", "Ti"]
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from benchmarks.workloads import nequip_calculator, perovskite
 from equi_export import cli
 from equi_export.ase import Calculator
 from tests.support import assert_matches, properties, run_python
+from tests.workloads import nequip_calculator, perovskite
 
 CONFIG = """
 run: [train]

@@ -10,13 +10,12 @@ from sevenn.calculator import SevenNetCalculator
 from sevenn.util import load_checkpoint, pretrained_name_to_path
 
 import equi_export
-from benchmarks.lammps_launch import missing_lammps, write_data
-from benchmarks.workloads import perovskite
 from equi_export import cli
 from equi_export.ase import Calculator
 from equi_export.compiler.subject import prepare
 from equi_export.potentials.model_files import load_model
-from tests.lammps_scripts import assert_systems_match, build_plugin, needs_lammps, run, start
+from tests.lammps.launch import missing_lammps, write_data
+from tests.lammps.scripts import assert_systems_match, build_plugin, needs_lammps, run, start
 from tests.support import (
     assert_matches,
     frozen_subject,
@@ -27,6 +26,7 @@ from tests.support import (
     run_python,
     structures,
 )
+from tests.workloads import perovskite
 
 
 @pytest.fixture(scope="session")

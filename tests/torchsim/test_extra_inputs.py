@@ -8,9 +8,9 @@ import torch_sim as ts
 import equi_export
 from equi_export.ase import Calculator
 from equi_export.torchsim import Model
+from tests.potentials.test_adapter_fields import InAField
 from tests.recipes import recipe_in
 from tests.support import assert_matches, water
-from tests.test_adapter_fields import InAField
 
 pytestmark = pytest.mark.slow
 

@@ -17,10 +17,10 @@ from torch_sim.integrators.nve import NVEState
 from torch_sim.neighbors import torch_nl_linked_cell, torchsim_nl, vesin_nl
 
 import equi_export
-from benchmarks.workloads import perovskite, sevennet_model
 from equi_export.torchsim import Model
 from tests.gpu_support import ON_A_GPU, real_only
 from tests.support import assert_matches, properties, structures, water
+from tests.workloads import perovskite, sevennet_model
 
 pytestmark = ON_A_GPU
 state_of = functools.partial(ts.io.atoms_to_state, device=torch.device("cuda"), dtype=torch.float64)

@@ -1,0 +1,103 @@
+"""Small MACE models and their packages, each made once for all tests."""
+
+import argparse
+import re
+import shlex
+import shutil
+
+import pytest
+import torch
+
+import equi_export
+from benchmarks import models
+from equi_export import cli
+from tests.lammps.launch import PYPI_PREFIX
+from tests.mace_models import VARIANTS, source
+from tests.support import run_python, snippets
+from tests.workloads import perovskite
+
+
+@pytest.fixture(scope="session")
+def model_file(shared_file):
+    return lambda name: shared_file(f"{name}.model", lambda path: torch.save(VARIANTS[name](), path))
+
+
+@pytest.fixture(scope="session")
+def mace(model_file):
+    """A MACE by its name in VARIANTS, just as torch.load returns it."""
+    return lambda name: torch.load(model_file(name), weights_only=False)
+
+
+@pytest.fixture(scope="session")
+def package_file(shared_file, mace, model_file):
+    """Exports are slow, so the shared ones are also the runs of the README, an example and the command."""
+
+    def by_readme(path):
+        folder = path.with_name("readme")
+        folder.mkdir(exist_ok=True)
+        shutil.copy(model_file("mp0"), folder / "mace.model")
+        perovskite(2).write(folder / "structures.xyz")
+        run_python(f"import os, sys; os.chdir(sys.argv[1])\n{snippets('README.md', which=1)}", folder)
+        shutil.copy(folder / "mace.pt2", path)
+
+    def by_example(path):
+        done = run_python("import examples.export_mace", model_file("cuet"), "-o", path)
+        theirs, ours = re.findall(r"energy .* eV/Å", done.stdout)
+        assert ours == theirs
+
+    def by_command(path):
+        options = ["--head", "second", "--dtype", "float32", "--elements", "H,c,8,Ti,Sr"]
+        options += ["--tabulate", "--fallback-ops", "exp"]
+        code = "from equi_export.cli import main; sys.exit(main())"
+        lines = run_python(code, "compile", model_file("multi-head"), "-o", path, *options).stderr.splitlines()
+        assert all(line.startswith("[equi_export") for line in lines), lines
+        assert sum("fitting tables" in line for line in lines) > 1
+
+    writers = {"mp0": by_readme, "cuet": by_example, "multi-head": by_command}
+    return lambda name: shared_file(f"{name}.pt2", writers[name])
+
+
+@pytest.fixture(scope="session")
+def package(package_file):
+    return equi_export.load(package_file("mp0"))
+
+
+def _by_the_lammps_manual(shared_file, line, name, model=None):
+    """The file that a line of the manual's first commands writes."""
+
+    def write(path):
+        (folder := path.with_name(f"for-{name}")).mkdir(exist_ok=True)
+        if model:
+            shutil.copy(model, folder / "mace.model")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(folder)
+            patch.setenv("PATH", str(PYPI_PREFIX / "bin"), prepend=":")
+            assert cli.main(shlex.split(snippets("docs/lammps.md", "sh").splitlines()[line])[1:]) == 0
+        shutil.move(folder / name, path)
+
+    return shared_file(name, write)
+
+
+@pytest.fixture(scope="session")
+def three_layers(shared_file, model_file):
+    return _by_the_lammps_manual(shared_file, 1, "model.pt2", model_file("three layers"))
+
+
+@pytest.fixture(scope="session")
+def plugin(shared_file):
+    return _by_the_lammps_manual(shared_file, 2, "equi_export_plugin.so")
+
+
+@pytest.fixture(scope="session")
+def cuda_package(shared_file):
+    """Exported by the benchmark's own function, and where its rehearsal finds them."""
+    folder = shared_file("models", lambda path: path.mkdir())
+    options = argparse.Namespace(out=folder, device=torch.device("cuda"), reuse=True)
+
+    def get(family="mp0", shape="toy", tabulate=True):
+        def write(link):
+            link.symlink_to(models.package_file(options, family, shape, tabulate, lambda: source(family, shape)))
+
+        return shared_file(f"cuda-{family}-{shape}-{tabulate}.pt2", write).resolve()
+
+    return get
