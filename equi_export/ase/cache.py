@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import filelock
 import torch
 
-from equi_export.ase.fingerprint import fingerprint
 from equi_export.ase.user_code import LIBRARIES, user_code_digest
 from equi_export.kernels.cache import cache_directory
 from equi_export.package.errors import PackageError
 from equi_export.package.loader import Package, load_potential
 from equi_export.package.machine import requirements
+from equi_export.potentials.hashing import fingerprint
 from equi_export.potentials.model_files import is_name, load_model
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from equi_export.ase.fingerprint import pieces_of
+from equi_export.potentials.hashing import pieces_of
 
 # The libraries that models are built from, by the names that they are imported by. The cache hashes their files.
 LIBRARIES = ("mace", "sevenn", "nequip", "allegro", "e3nn", "cuequivariance", "cuequivariance_torch")

@@ -18,8 +18,8 @@ from mace.calculators import MACECalculator, mace_mp
 
 import equi_export
 from equi_export.ase import Calculator, cache
-from equi_export.ase.fingerprint import fingerprint
 from equi_export.compiler.verification.recheck import gives_known_answer
+from equi_export.potentials.hashing import fingerprint
 from tests.global_state import global_state
 from tests.memory import resident_bytes
 from tests.support import ROOT, assert_matches, run_python, small_mace, snippets, structures, water

@@ -1,11 +1,10 @@
-"""A hash of a model in memory. Its state dict is not enough, since numbers such as a normalisation are attributes."""
+"""Hashes of a model: of its weights, for a manifest, and of all that it holds, for the calculator's cache."""
 
 from __future__ import annotations
 
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,18 @@ from torch import Tensor
 _INCIDENTAL = re.compile(r"0x[0-9a-f]+|___torch_mangle_\d+|torch_package_\d+")
 
 
+def weights_hash(model: torch.nn.Module) -> str:
+    """Return the SHA-256 of the state dict. Manifests record it, so it is the same on every device and release."""
+    digest = hashlib.sha256()
+    for name, x in sorted(model.state_dict().items()):
+        if isinstance(x, Tensor):
+            digest.update(f"\0{name} {x.dtype} {list(x.shape)}\0".encode())
+            digest.update(_bytes_of(x))
+    return digest.hexdigest()
+
+
 def fingerprint(model: torch.nn.Module) -> str:
+    """Return a hash of classes, tensors and attributes. A state dict lacks numbers such as a normalisation."""
     digest = hashlib.sha256()
     for name, module in model.named_modules():
         parts = {"name": name, "class": type(module), **dict(module.named_parameters(recurse=False))}
@@ -27,25 +37,26 @@ def fingerprint(model: torch.nn.Module) -> str:
     return digest.hexdigest()
 
 
-def pieces_of(value: Any) -> Iterator[bytes]:
+def pieces_of(value: object) -> Iterator[bytes]:
     """Yield bytes that stand for `value`, and are the same in every process."""
     if isinstance(value, Tensor):
         yield f"{value.dtype} {list(value.shape)}".encode()
-        yield value.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        yield _bytes_of(value)
     elif isinstance(value, bytes):
         yield value
     elif isinstance(value, np.ndarray):
         yield repr(value.tolist()).encode()
-    elif isinstance(value, Mapping | list | set | frozenset) or type(value) is tuple:
-        items = (
-            value.items()
-            if isinstance(value, Mapping)
-            else sorted(map(repr, value))
-            if isinstance(value, set | frozenset)
-            else value
-        )
+    elif isinstance(value, Mapping):
+        yield from pieces_of(list(value.items()))
+    elif isinstance(value, set | frozenset):
+        yield from pieces_of(sorted(map(repr, value)))
+    elif isinstance(value, list) or type(value) is tuple:
         yield f"[{len(value)}".encode()
-        for item in items:
+        for item in value:
             yield from pieces_of(item)
     else:
         yield _INCIDENTAL.sub("", repr(value)).encode(errors="backslashreplace") + b"\0"
+
+
+def _bytes_of(x: Tensor) -> bytes:
+    return x.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
