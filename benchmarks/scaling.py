@@ -18,12 +18,10 @@ from benchmarks.models import package_file
 from benchmarks.stepping import ase_step
 from benchmarks.timing import Step, ceilings, interleaved_medians, machine_name, peak_bytes
 from equi_export.ase import Calculator
-from equi_export.compiler.graph import Target
-from equi_export.compiler.pipeline import specialised
-from equi_export.compiler.subject import prepare
+from equi_export.compiler.options import Options
+from equi_export.compiler.subjects.opening import open_subject
 from equi_export.kernels import ops
 from equi_export.kernels.cpp import launch
-from equi_export.kernels.cpp.compiler import vector_bytes
 from equi_export.kernels.cpp.render import render
 from equi_export.kernels.problems import problem_of
 from equi_export.kernels.selection import backend
@@ -51,9 +49,9 @@ def _multiply_adds(name: str, addressing: list[int]) -> int:
 
 def _kernel_calls(model: Any, tabulate: bool, atoms: Any) -> Iterator[tuple[str, int, Step]]:
     """A package's kernels, as (name, multiply-adds, a call on their real operands)."""
-    subject = prepare(model, None, None, None, None, torch.float32, None, ["O", "Ti", "Sr"])
+    subject = open_subject(model, Options(dtype=torch.float32, elements=["O", "Ti", "Sr"], tabulate=tabulate))
     with backend("cpp"), torch.no_grad():
-        module, _ = specialised(subject, Target("cpp", CPU, vector_bytes()), tabulate)
+        module, _ = subject.frozen()
     edge_index, vectors = map(torch.from_numpy, NeighbourList(6.0, 0).edges(atoms))
     with (
         mock.patch.object(ops, "launch", wraps=ops.launch) as kernels,

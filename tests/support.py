@@ -14,10 +14,8 @@ from ase.neighborlist import neighbor_list
 from torch.utils import _pytree as pytree
 
 import equi_export
-from equi_export.compiler.graph import Target
-from equi_export.compiler.pipeline import specialised
-from equi_export.compiler.subject import prepare
-from equi_export.kernels.cpp.compiler import vector_bytes
+from equi_export.compiler.options import Options
+from equi_export.compiler.subjects.opening import open_subject
 from tests.lammps.launch import launch
 from tests.workloads import mace_model, perovskite
 
@@ -78,12 +76,15 @@ def run_lammps(ranks, package, jobs, folder):
     return json.loads((folder / "jobs.json").read_text())
 
 
-def frozen_subject(model, tabulate=False, head=None, elements=None, backend="cpp", dtype=None):
+def subject_of(model, args=None, **options):
+    return open_subject(model, Options(**options), args)
+
+
+def frozen_subject(model, tabulate=False, backend="cpp", **options):
     """A potential as it is about to be compiled, and its manifest's fields for that kind."""
-    subject = prepare(model, None, None, None, DEVICE if backend == "triton" else "cpu", dtype, head, elements)
-    target = Target(backend, subject.device, vector_bytes() if backend == "cpp" else 0)
     with equi_export.backend(backend), torch.no_grad():
-        module, manifest = specialised(subject, target, tabulate)
+        subject = subject_of(model, tabulate=tabulate, device=DEVICE if backend == "triton" else "cpu", **options)
+        module, manifest = subject.frozen()
     return dataclasses.replace(subject, module=module), manifest
 
 

@@ -34,9 +34,9 @@ class Target(NamedTuple):
 class Layer(torch.nn.Module):
     """One call of an equivariant layer. Its node's arguments are a `Call`."""
 
-    def __init__(self, evaluator: Evaluator) -> None:
+    def __init__(self, evaluator: Evaluator, name: str) -> None:
         super().__init__()
-        self.evaluator = evaluator
+        self.evaluator, self.name = evaluator, name
 
     def forward(self, *call: Any) -> list[Tensor]:
         return list(self.evaluator.evaluate(Call(*call), call[1][0].dtype))
@@ -53,14 +53,34 @@ class Kernel(torch.nn.Module):
         return ops.evaluate(ops.Route(self.backend), self.name, Call(*call))
 
 
+class Use(NamedTuple):
+    """A radial function, and the layer that takes it as its weights; None for all of its other users."""
+
+    function: fx.Node
+    layer: fx.Node | None
+    polynomial: Polynomial
+    operand: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.function.meta["val"].dtype
+
+
 class EnergyGraph:
-    def __init__(self, module: fx.GraphModule, target: Target) -> None:
-        self.module, self.target = module, target
+    """A graph for `count` species, and what earlier passes have found in it for later ones."""
+
+    def __init__(self, module: fx.GraphModule, target: Target, count: int, cutoff: float) -> None:
+        self.module, self.target, self.count, self.cutoff = module, target, count, cutoff
         self.inputs = list(module.graph.find_nodes(op="placeholder"))
         self.species: fx.Node | None = None
         self.all_species = self.inputs[0]  # with those of the ghosts, once exchanges are placed
         # The nodes that are rows of a table, one for each species.
         self.lookups: dict[fx.Node, Tensor] = {}
+        # The nodes that depend on an edge's two species alone, with a value for each ordered pair.
+        self.pair_tables: dict[fx.Node, Tensor] = {}
+        self.radial_uses: list[Use] = []
+        self.radial_part: EnergyGraph  # computes the functions of those uses
+        self.table_rows: fx.Node | None = None  # each edge's row of the tables
         self._names = (f"frozen{i}" for i in itertools.count())
 
     @property
@@ -74,6 +94,9 @@ class EnergyGraph:
     def layer(self, node: fx.Node) -> Evaluator | None:
         called = self.module.get_submodule(str(node.target)) if node.op == "call_module" else None
         return called.evaluator if isinstance(called, Layer) else None
+
+    def layer_name(self, node: fx.Node) -> str:
+        return str(self.module.get_submodule(str(node.target)).name)
 
     def add(self, before: fx.Node, what: Any, *args: Any) -> fx.Node:
         """Return a new node: a constant, or a call of a module or a function."""
@@ -104,7 +127,7 @@ class EnergyGraph:
         self.module.recompile()
         return self.module
 
-    def extract(self, outputs: Sequence[fx.Node]) -> fx.GraphModule:
+    def extract(self, outputs: Sequence[fx.Node]) -> EnergyGraph:
         """Return the part of the graph that computes `outputs`, which depend on no extra input."""
         needed = {*self.inputs[:GRAPH_INPUTS], *outputs}
         for node in reversed(self.nodes):
@@ -115,7 +138,7 @@ class EnergyGraph:
         for node in filter(needed.__contains__, self.nodes):
             copies[node] = part.node_copy(node, copies.__getitem__)
         part.output([copies[node] for node in outputs])
-        return fx.GraphModule(self.module, part)
+        return EnergyGraph(fx.GraphModule(self.module, part), self.target, self.count, self.cutoff)
 
 
 def call_of(layer: fx.Node) -> Any:

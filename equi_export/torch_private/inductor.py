@@ -20,6 +20,8 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.virtualized import V
 from torch.export.exported_program import _override_composite_implicit_decomp
 
+from equi_export.torch_private.tracing import Op, overloads_of
+
 __all__ = ["aoti_compile_and_package", "cache_dir", "config"]
 
 # Makes Inductor store a value, with the given strides, where it would compute it again for each reader.
@@ -65,9 +67,9 @@ def avoiding_spills() -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def keeping_composites_whole(ops: Iterable[Any]) -> Iterator[None]:
+def keeping_composites_whole(ops: Iterable[Op]) -> Iterator[None]:
     """torch takes a composite op such as `linear` apart before any tracer sees it. Only this stops that."""
-    composite = [op for op in ops if _is_preservable_cia_op(op)]
+    composite = [one for op in ops for one in overloads_of(op) if _is_preservable_cia_op(one)]
     with _override_composite_implicit_decomp(dict.fromkeys(composite, _special_op_to_preserve_cia)):
         yield
 

@@ -31,6 +31,7 @@ __all__ = [
     "statically_known_true",
 ]
 
+Op = OpOverload | OpOverloadPacket
 # TorchScript freezes sizes, and only a call of one of these shows that a model uses it.
 SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 
@@ -77,6 +78,10 @@ def evaluate_size(expression: Any, sizes: Mapping[Any, Any]) -> Any:
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     return int(expression) if expression.is_number else sympy_interp(PythonReferenceAnalysis, dict(sizes), expression)
+
+
+def overloads_of(op: Op) -> list[OpOverload]:
+    return [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
 
 
 def schema_of(op: Any) -> Any:

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import equi_export
-from equi_export.compiler import typical
 from equi_export.compiler.inductor import tuning
 from equi_export.compiler.inductor.products import keep_products_exact
+from equi_export.compiler.source import SourceModel
+from equi_export.compiler.subjects import potential
 from equi_export.compiler.tracing.rewrites import simplify
 from equi_export.compiler.tracing.signature import Axis, Signature
 from equi_export.compiler.tracing.trace import trace
-from equi_export.compiler.verification.source import SourceModel
 from equi_export.kernels.triton import launch
 from equi_export.kernels.triton.passes import FORMS
 from equi_export.torch_private.inductor import avoiding_spills
@@ -53,7 +53,7 @@ def wide_subject():
 def test_every_form_matches_the_source_with_edges_past_the_cutoff(form, monkeypatch):
     monkeypatch.setattr(launch, "PLAINEST_FORM", form)
     subject, inputs = wide_subject(), to_device(toy_graph(12))
-    assert (inputs[2].norm(dim=1) > subject.potential.cutoff).any()
+    assert (inputs[2].norm(dim=1) > subject.module.cutoff).any()
     assert_matches(subject.module(*inputs), subject.reference(*inputs), 2e-5)
 
 
@@ -70,11 +70,11 @@ def test_the_fastest_form_is_chosen_and_recorded(monkeypatch):
 
     monkeypatch.setenv(tuning.BUDGET_VARIABLE, "600")
     monkeypatch.setattr(tuning, "_FEWEST_ROWS", 100)
-    monkeypatch.setattr(typical, "_ATOMS", 20)
+    monkeypatch.setattr(potential, "_TYPICAL_ATOMS", 20)
     times = iter(range(100, 0, -10))  # each form is faster than the one before
     monkeypatch.setattr(triton.testing, "do_bench", lambda run, *_, **__: (run(), next(times))[1])
     module, subject, inputs = traced_wide(), wide_subject(), to_device(toy_graph(12))
-    choices = tuning.choose_forms(module, functools.partial(typical.typical_inputs, subject), str)
+    choices = tuning.choose_forms(module, subject.typical_inputs, str)["kernel_forms"]
     assert [choice["chosen_by"] for choice in choices] == ["time", "time"]
     for choice in choices:
         timed = {form: facts["microseconds"] for form, facts in choice["tried"].items() if "microseconds" in facts}
@@ -87,7 +87,7 @@ def test_the_fastest_form_is_chosen_and_recorded(monkeypatch):
 def test_with_no_budget_the_first_form_that_fits_the_registers_is_chosen(monkeypatch):
     monkeypatch.setenv(tuning.BUDGET_VARIABLE, "0")
     monkeypatch.setattr(tuning, "MOST_REGISTERS", 100)
-    choices = tuning.choose_forms(traced_wide(), pytest.fail, str)
+    choices = tuning.choose_forms(traced_wide(), pytest.fail, str)["kernel_forms"]
     for choice in choices:
         *refused, chosen = choice["tried"].values()
         assert (choice["chosen_by"], choice["form"]) == ("count", list(choice["tried"])[-1])
@@ -120,7 +120,7 @@ def test_no_product_of_a_package_or_of_its_reference_follows_the_tf32_setting():
     expected = expected(x.double())
     with allowing_tf32():
         assert_matches(module(x), expected, 1e-6)
-        assert_matches(SourceModel(model, x.device, x.dtype).run(torch.nn.Module.__call__, [x], {}), expected, 1e-6)
+        assert_matches(SourceModel(model, x.device, x.dtype)(x), expected, 1e-6)
         with pytest.raises(AssertionError):
             assert_matches(model(x), expected, 1e-5)
 

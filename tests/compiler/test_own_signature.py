@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import equi_export
-from equi_export.compiler.subject import prepare
 from equi_export.compiler.tracing import trace
-from tests.support import ELEMENTS, assert_matches, water
+from tests.support import ELEMENTS, assert_matches, subject_of, water
 from tests.training.running import batch_of
 from tests.workloads import TOY_SHAPE, mace_model, perovskite
 
@@ -50,7 +49,7 @@ def test_it_takes_two_traces_at_most(build, float64, monkeypatch):
     model, traces = build(), []
     one_trace = trace._trace
     monkeypatch.setattr(trace, "_trace", lambda *arguments: traces.append(None) or one_trace(*arguments))
-    subject = prepare(model, (batch_of(model, [perovskite(1)]),), None, None, None, None, None, None)
+    subject = subject_of(model, (batch_of(model, [perovskite(1)]),))
     traced = trace.trace(subject.module, subject.signature, subject.axes)
     assert len(traces) <= 2
     shapes = dict(zip(subject.signature.tensors, map(traced.describe, traced.shapes)))

@@ -11,17 +11,16 @@ import torch
 
 import equi_export
 from equi_export.compiler.inductor import native, workspace
-from equi_export.compiler.subject import prepare
-from equi_export.compiler.verification.verify import verify_potential
+from equi_export.compiler.verification.potentials import verify_potential
 from equi_export.package.known_answer import record_answer, wrong_output
 from equi_export.potentials import structures
 from tests.compiler.small_potentials import GLOBAL_STEPS, Assembled, convolution, summed
-from tests.support import ROOT, assert_matches
+from tests.support import ROOT, assert_matches, subject_of
 from tests.workloads import MP_ELEMENTS
 
 
 def verify(model, change=lambda results: results):
-    subject = prepare(model, None, None, None, None, None, None, None)
+    subject = subject_of(model)
     return verify_potential(lambda calls: change([subject.module(*inputs) for inputs in calls]), subject, False, True)
 
 

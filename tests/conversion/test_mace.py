@@ -8,16 +8,15 @@ from mace import modules
 from mace.modules import wrapper_ops
 
 import equi_export
-from equi_export.compiler.subject import prepare
 from equi_export.compiler.tracing.trace import trace
 from equi_export.conversion.fusion import MaceConvolution
 from tests.mace_models import VARIANTS, cuet_config
-from tests.support import assert_matches, graph, properties, properties_of_outputs, small_mace
+from tests.support import assert_matches, graph, properties, properties_of_outputs, small_mace, subject_of
 from tests.workloads import mace_calculator, perovskite
 
 
 def subject_of(model):
-    return prepare(model, None, None, None, None, None, model.heads[-1], None)
+    return subject_of(model, head=model.heads[-1])
 
 
 def assert_adapter_matches(model):

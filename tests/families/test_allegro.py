@@ -6,8 +6,8 @@ import torch
 
 import equi_export
 from equi_export.ase import Calculator
+from equi_export.compiler.passes.unfused import measure_unfused_work
 from equi_export.compiler.tracing.trace import trace
-from equi_export.compiler.unfused import unfused_share
 from tests.support import assert_matches, frozen_subject, graph, properties, properties_of_outputs, structures
 from tests.workloads import allegro_model, nequip_calculator
 
@@ -51,4 +51,4 @@ def test_products_that_stay_in_plain_ops_are_reported(float64):
     with torch.no_grad(), equi_export.backend("cpp"):
         traced = trace(subject.module, subject.signature, subject.axes)
     with pytest.warns(UserWarning, match=r"left about \d+% of this model's work unfused.*\[32, 9, 9, 9\]"):
-        assert unfused_share(traced) > 0.3
+        assert measure_unfused_work(traced.graph, traced.traced_sizes)["unfused_share"] > 0.3

@@ -8,8 +8,15 @@ from nequip.utils.global_state import set_global_state
 
 import equi_export
 from equi_export.ase import Calculator
-from equi_export.compiler.subject import prepare
-from tests.support import assert_matches, frozen_subject, graph, properties, properties_of_outputs, structures
+from tests.support import (
+    assert_matches,
+    frozen_subject,
+    graph,
+    properties,
+    properties_of_outputs,
+    structures,
+    subject_of,
+)
 from tests.workloads import nequip_calculator as reference
 
 SPECIES = ["O", "H", "Sr", "C", "Ti"]
@@ -49,7 +56,7 @@ def test_the_package_matches(float64):
 @pytest.mark.parametrize("dtype", [None, torch.float64])
 def test_a_float32_model_with_cutoffs_for_each_pair(dtype):
     model, atoms = nequip("float32", per_edge_type_cutoff={"O": 3.5, "Ti": {"Sr": 3.0}}), structures()["thin cell"]
-    subject = prepare(model, None, None, None, None, dtype, None, None)
+    subject = subject_of(model, dtype=dtype)
     expected = properties(reference(model), atoms)
     torch.set_default_dtype(torch.float32)
     outputs = subject.module(*graph(atoms, 5.0, subject.dtype))

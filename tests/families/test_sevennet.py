@@ -12,7 +12,6 @@ from sevenn.util import load_checkpoint, pretrained_name_to_path
 import equi_export
 from equi_export import cli
 from equi_export.ase import Calculator
-from equi_export.compiler.subject import prepare
 from equi_export.potentials.model_files import load_model
 from tests.lammps.launch import missing_lammps, write_data
 from tests.lammps.scripts import assert_systems_match, build_plugin, needs_lammps, run, start
@@ -25,6 +24,7 @@ from tests.support import (
     run_lammps,
     run_python,
     structures,
+    subject_of,
 )
 from tests.workloads import perovskite
 
@@ -61,7 +61,7 @@ def test_a_modality_is_a_head():
     model, atoms = load_model(Path(pretrained_name_to_path("7net-mf-0"))), structures()["thin cell"]
     with pytest.raises(ValueError, match="several heads"):
         equi_export.export(model)
-    subject = prepare(model, None, None, None, None, None, "R2SCAN", None)
+    subject = subject_of(model, head="R2SCAN")
     expected = properties(SevenNetCalculator("7net-mf-0", modal="R2SCAN", device="cpu"), atoms)
     inputs = graph(atoms, 5.0, torch.float32)
     for function in (subject.module, subject.reference):

@@ -1,5 +1,6 @@
 """The C++ kernels as they are built for Arm, run under qemu on the calls of a potential."""
 
+import dataclasses
 import shutil
 import subprocess
 
@@ -8,14 +9,11 @@ import pytest
 import torch
 
 import equi_export
-from equi_export.compiler.graph import Target
-from equi_export.compiler.pipeline import specialised
-from equi_export.compiler.subject import prepare
 from equi_export.kernels import ops
 from equi_export.kernels.cpp import compiler, launch
 from equi_export.kernels.cpp.render import RUNTIME_SOURCES, read_sources, render, symbol
 from equi_export.kernels.problems import problem_of
-from tests.support import assert_matches
+from tests.support import assert_matches, subject_of
 from tests.toy_potential import ToyPotential, toy_graph
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -85,10 +83,10 @@ def test_a_potential_matches_on_neon(dtype, channels, tabulate, tmp_path, monkey
 
     calls = []
     compile_for_arm("-c", "-o", tmp_path / "runtime.o", source=read_sources(*RUNTIME_SOURCES))
-    subject = prepare(ToyPotential(channels).to(dtype), None, None, None, None, None, None, None)
+    subject = subject_of(ToyPotential(channels).to(dtype), tabulate=tabulate)
     inputs = subject.placed(toy_graph(30))
     with equi_export.backend("cpp"), torch.no_grad():
-        module, _ = specialised(subject, Target("cpp", subject.device, 16), tabulate)
+        module, _ = dataclasses.replace(subject, target=subject.target._replace(vector_bytes=16)).frozen()
         monkeypatch.setattr(ops, "launch", run_kernel)
         monkeypatch.setattr(launch, "multiply_blocks", run_product)
         outputs = module(*inputs)

@@ -12,8 +12,8 @@ import torch
 import equi_export
 from equi_export import cli
 from equi_export.ase import Calculator
-from equi_export.compiler.verification.source import SourceModel
 from equi_export.package.archive import write_package
+from equi_export.potentials.hashing import weights_hash
 from tests.support import ROOT, assert_matches, graph, run_python, snippets
 from tests.workloads import perovskite
 
@@ -68,10 +68,10 @@ def test_a_package_opens_only_if_its_known_answer_holds(version, package, tmp_pa
 
 def test_the_manifest_names_the_source_model(package, mace):
     model = mace("mp0")
-    assert package.manifest["source"] == SourceModel(model, "cpu", torch.float64).identity()
+    assert package.manifest["source"]["sha256"] == weights_hash(model)
     assert package.manifest["source"]["name"] == "mace.modules.models.ScaleShiftMACE"
     next(model.parameters()).data[0] += 1e-12
-    assert package.manifest["source"] != SourceModel(model, "cpu", torch.float64).identity()
+    assert package.manifest["source"]["sha256"] != weights_hash(model)
     assert (package.manifest["local"], package.manifest["layers"], package.manifest["size_limits"]) == (True, 2, [])
 
 

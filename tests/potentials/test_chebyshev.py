@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import equi_export
-from equi_export.compiler.verification.verify import verify_potential
+from equi_export.compiler.verification.potentials import verify_potential
 from tests.support import assert_matches, frozen_subject, graph, small_mace, water
 from tests.workloads import mace_calculator
 

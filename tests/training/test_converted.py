@@ -99,12 +99,11 @@ def test_cuets_checkpoint_loads_into_a_converted_model(mace):
 @pytest.mark.gpu
 def test_forces_on_the_triton_kernels(mace):
     pytest.importorskip("triton")
-    from equi_export.compiler.subject import prepare
-    from tests.support import DEVICE, to_device
+    from tests.support import DEVICE, subject_of, to_device
 
     model = mace("mp0")
     with equi_export.backend("triton"):
-        outputs = prepare(model, None, None, None, DEVICE, None, None, None).module(*to_device(graph(water(), 6.0)))
+        outputs = subject_of(model, device=DEVICE).module(*to_device(graph(water(), 6.0)))
     expected = properties(mace_calculator(model), water())
     assert abs(expected["forces"]).max() > 0.1
     assert_matches(properties_of_outputs(outputs, water()), expected)

@@ -50,6 +50,12 @@ def analyse(graph: EnergyGraph) -> None:
             node.meta["dependence"] = walker.visit(node)
 
 
+def dependence_of_results(graph: EnergyGraph) -> Dependence:
+    """Return what the atoms' energies, and any other outputs of an analysed graph, depend on."""
+    [output] = graph.module.graph.find_nodes(op="output")
+    return union(list(map(dependence_of, output.all_input_nodes)), Rows.ATOM, (1, 1))
+
+
 def row_axis(value: Any) -> int | None:
     free = [axis for axis, size in enumerate(getattr(value, "shape", ())) if _is_free(size)]
     return free[0] if len(free) == 1 else None

@@ -13,14 +13,21 @@ from typing import Any
 
 import sympy
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from equi_export.compiler.inductor.assumptions import LARGEST_GPU_SIZE, margin, unproven_assumptions
 from equi_export.compiler.inductor.cpu_arch import inductor_options
 from equi_export.compiler.inductor.native import NativeCode, accept
+from equi_export.compiler.log import Log, warn
+from equi_export.compiler.subject import Subject
+from equi_export.compiler.tracing.rewrites import graph_modules
 from equi_export.compiler.tracing.signature import Signature
 from equi_export.compiler.tracing.trace import OUTPUT_TYPES, Traced
-from equi_export.kernels.cpp.compiler import on_search_path
+from equi_export.kernels.cpp.compiler import CompilerError, on_search_path
+from equi_export.kernels.cpp.render import render, symbol
+from equi_export.kernels.problems import problem_of
+from equi_export.kernels.triton.launch import kernel_of
+from equi_export.kernels.triton.passes import Form
 from equi_export.package.errors import ExportError
 from equi_export.torch_private.core import pytree
 from equi_export.torch_private.inductor import (
@@ -28,6 +35,7 @@ from equi_export.torch_private.inductor import (
     PRECOMPILED_HEADERS,
     aoti_compile_and_package,
     avoiding_spills,
+    quiet_about_fallbacks,
 )
 from equi_export.torch_private.tracing import evaluate_size
 
@@ -81,8 +89,35 @@ def _entry_for(traced: Traced, signature: Signature, assumptions: Sequence[sympy
     return Entry(traced, signature, assumptions), names
 
 
-def compile_graph(traced: Traced, signature: Signature, native: NativeCode, folder: Path) -> tuple[Path, Traced]:
+def build(traced: Traced, subject: Subject, folder: Path) -> tuple[Path, Traced]:
     """Return the archive, which lies in `folder`, and `traced` with the sizes that it takes."""
+    options = subject.options
+    options.log.stage("compiling the package")
+    _dump_kernels(traced.graph, options.log)
+    native = NativeCode(traced.graph, subject.device.type, options.cpu_arch, subject.kind == "potential")
+    try:
+        with quiet_about_fallbacks() if options.fallback_ops else contextlib.nullcontext():
+            return _compile_with_checks(traced, subject.signature, native, folder)
+    except CompilerError as error:
+        raise ExportError(str(error)) from error
+
+
+def _dump_kernels(module: fx.GraphModule, log: Log) -> None:
+    ours, sources = torch.ops.equi_export, {}
+    node: Any
+    for node in (node for one in graph_modules(module) for node in one.graph.nodes if log.folder):
+        if node.target is ours.cpp_polynomial.default:
+            problem = problem_of(node.args[0], node.args[1], node.meta["val"][0].dtype)
+            sources[f"{symbol(problem)}.cpp"] = render(problem)
+        elif node.target is ours.triton_polynomial.default:
+            name, addressing, *_, group, _, form = node.args
+            kernel, _ = kernel_of(name, tuple(addressing), node.meta["val"][0].dtype, group, Form(*form))
+            sources[f"{kernel.__name__}.py"] = kernel.src
+    for name, source in sources.items():
+        log.dump(name, source)
+
+
+def _compile_with_checks(traced: Traced, signature: Signature, native: NativeCode, folder: Path) -> tuple[Path, Traced]:
     if native.device_type == "cuda":
         bounds = {
             size: (low, min(high or LARGEST_GPU_SIZE, LARGEST_GPU_SIZE)) for size, (low, high) in traced.bounds.items()
@@ -91,11 +126,8 @@ def compile_graph(traced: Traced, signature: Signature, native: NativeCode, fold
     of_tracer = list(traced.assumptions)
     archive, found = _compile(traced, signature, of_tracer, native, folder)
     if of_tracer:
-        warnings.warn(
-            f"equi_export.export: the model's ops were traced for sizes with {_in_words(traced, of_tracer)}, as the "
-            "example has, and the package refuses others.",
-            stacklevel=3,
-        )
+        sizes = _in_words(traced, of_tracer)
+        warn(f"traced the model's ops for sizes with {sizes}, as the example has, and the package refuses others.")
     of_inductor = [one for one in found if one not in of_tracer]
     assumptions = of_tracer + of_inductor
     if of_inductor:  # they are known only now, so the checks for them take a second compile
@@ -104,10 +136,9 @@ def compile_graph(traced: Traced, signature: Signature, native: NativeCode, fold
             raise ExportError(
                 f"Inductor assumed {_in_words(traced, again)} of the sizes, and other things the time before"
             )
-        warnings.warn(
-            f"equi_export.export: Inductor compiled this model for sizes with {_in_words(traced, of_inductor)}, as the "
-            "example has, and the package refuses others. Naming the op that needs that in `fallback_ops` lifts it.",
-            stacklevel=3,
+        warn(
+            f"found that Inductor compiled this model for sizes with {_in_words(traced, of_inductor)}, as the example "
+            "has, and the package refuses others. Naming the op that needs that in `fallback_ops` lifts it."
         )
     return archive, traced._replace(assumptions=assumptions)
 

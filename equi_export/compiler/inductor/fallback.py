@@ -6,9 +6,7 @@ call of the real one.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from equi_export.compiler.log import warn
 from equi_export.compiler.tracing.rewrites import graph_modules
-from equi_export.torch_private.inductor import keeping_composites_whole, lower_to_call
-from equi_export.torch_private.tracing import OpOverload, OpOverloadPacket, schema_of
+from equi_export.package.manifest import Manifest
+from equi_export.torch_private.inductor import lower_to_call
+from equi_export.torch_private.tracing import Op, OpOverload, overloads_of, schema_of
 
 _LIBRARY = torch.library.Library("equi_export_fallback", "DEF")
-
-Op = OpOverload | OpOverloadPacket
 
 
 def resolve_ops(given: Iterable[Any]) -> list[Op]:
@@ -42,28 +40,19 @@ def _resolved(given: Any) -> Op:
     return op
 
 
-def _overloads(op: Op) -> list[OpOverload]:
-    return [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
-
-
-def keeping_whole(ops: Sequence[Op]) -> contextlib.AbstractContextManager[None]:
-    """Trace these ops as they are, even those that torch would take apart."""
-    return keeping_composites_whole(one for op in ops for one in _overloads(op))
-
-
-def hide_ops(module: fx.GraphModule, ops: Sequence[Op]) -> dict[str, int]:
-    """Returns how many calls of each op LibTorch will run."""
+def hide_ops(module: fx.GraphModule, ops: Sequence[Op]) -> Manifest:
+    """The fact is how many calls of each op LibTorch will run."""
     calls: Counter[str] = Counter()
     for op in ops:
         for graph_module in graph_modules(module):
-            for node in [node for node in graph_module.graph.nodes if node.target in _overloads(op)]:
+            for node in [node for node in graph_module.graph.nodes if node.target in overloads_of(op)]:
                 calls[str(node.target)] += 1
                 _wrap_numbers(node)
                 node.target = _stand_in(node.target)
             graph_module.recompile()
-        if not any(str(one) in calls for one in _overloads(op)):
-            warnings.warn(f"fallback_ops names {op}, which the model's graph does not call", stacklevel=3)
-    return dict(calls)
+        if not any(str(one) in calls for one in overloads_of(op)):
+            warn(f"has nothing to do where fallback_ops names {op}, which the model's graph does not call")
+    return {"fallback_ops": dict(calls)}
 
 
 def hide_sorts_of_dynamic_size(module: fx.GraphModule) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,12 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from equi_export.compiler.log import Progress, warn
 from equi_export.kernels.call import Call
 from equi_export.kernels.problems import empty_outputs, problem_of
 from equi_export.kernels.triton.launch import kernel_of, prepare_launch
 from equi_export.kernels.triton.passes import FORMS, Form
 from equi_export.kernels.triton.render import parameters
-from equi_export.package.manifest import FormFacts, KernelChoice
+from equi_export.package.manifest import FormFacts, KernelChoice, Manifest
 from equi_export.polynomial.form import PER_ROW
 from equi_export.torch_private.core import ASSERT_OP
 
@@ -37,9 +37,9 @@ _TYPES = {"*fp32": torch.float32, "*fp64": torch.float64, "*i32": torch.int32, "
 
 
 def choose_forms(
-    module: fx.GraphModule, typical_inputs: Callable[[], Sequence[Tensor]], progress: Callable[[str], object]
-) -> list[KernelChoice]:
-    """Set the form of each convolution in the graph, and return the choices. A kernel with one form has none."""
+    module: fx.GraphModule, typical_inputs: Callable[[], Sequence[Tensor]], progress: Progress
+) -> Manifest:
+    """Set the form of each convolution in the graph, unless it has only one. The facts are the choices."""
     seconds, by_node, convolutions = _budget(), {}, {}
     for node in module.graph.find_nodes(op="call_function", target=_POLYNOMIAL):
         key = (node.args[0], tuple(node.args[1]), node.meta["val"][0].dtype, node.args[6])
@@ -49,7 +49,7 @@ def choose_forms(
             by_node[node] = convolutions[key]
     heavy = list(dict.fromkeys(by_node.values()))
     if not heavy:
-        return []
+        return {"kernel_forms": []}
     progress(f"choosing the forms of {len(heavy)} kernels")
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(_Convolution.choose_by_count, heavy))
@@ -60,11 +60,11 @@ def choose_forms(
         try:
             _Rehearsal(module, by_node).run(*typical_inputs())
         except torch.OutOfMemoryError:
-            warnings.warn("equi_export.export lacked the GPU memory to time all forms of its kernels", stacklevel=4)
+            warn("lacked the GPU memory to time all forms of its kernels")
     for node, convolution in by_node.items():
         node.update_arg(8, list(convolution.chosen))
     module.recompile()
-    return [one.described() for one in heavy]
+    return {"kernel_forms": [one.described() for one in heavy]}
 
 
 def _budget() -> float:

@@ -1,4 +1,4 @@
-"""The temporary folders in which an export compiles."""
+"""The state of the process during an export, and the temporary folders in which it compiles."""
 
 from __future__ import annotations
 
@@ -8,22 +8,48 @@ import os
 import shlex
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
+import torch
+
+from equi_export.compiler.inductor.cpu_arch import check_cpu_arch
 from equi_export.compiler.inductor.cuda_files import standing_in_for_a_toolkit
+from equi_export.kernels.cpp.compiler import missing_compiler
 from equi_export.package.errors import ExportError
-from equi_export.package.machine import forbids_running
+from equi_export.package.machine import forbids_running, full_precision
+from equi_export.potentials.model_files import without_script_warnings
 from equi_export.torch_private.inductor import cache_dir, config
 
 _FULL = ("No space left on device", "Disk quota exceeded")
 _NEARLY_FULL_BYTES = 2**24
+# Tracing and Inductor both keep state in the process.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 @contextlib.contextmanager
-def workspace() -> Iterator[Path]:
-    """Yield a scratch folder. A failure that comes from a folder names it, and the variable that chooses another."""
+def workspace(cpu_arch: str = "native") -> Iterator[Path]:
+    """Yield a scratch folder. The block keeps the caller's random state, and ignores their grad mode and precision."""
+    if complaint := missing_compiler():
+        raise ExportError(f"an export needs a compiler, but {complaint}")
+    check_cpu_arch(cpu_arch)
+    with (
+        _ONE_AT_A_TIME,
+        torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        full_precision(),
+        without_script_warnings(),
+        _scratch_folder() as scratch,
+    ):
+        yield scratch
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """A failure that comes from a folder names it, and the variable that chooses another."""
     folders = {"TMPDIR": tempfile.gettempdir(), "TORCHINDUCTOR_CACHE_DIR": cache_dir()}
     for variable, folder in folders.items():
         if forbids_running(folder):

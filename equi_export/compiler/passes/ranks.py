@@ -18,9 +18,10 @@ from torch import Tensor, fx
 from equi_export.compiler.analysis import op_table
 from equi_export.compiler.analysis.dependence import Pointee, Rows, dependence_of
 from equi_export.compiler.analysis.op_table import Kind, is_call_of
-from equi_export.compiler.analysis.walk import row_axis
+from equi_export.compiler.analysis.walk import dependence_of_results, row_axis
 from equi_export.compiler.graph import EnergyGraph, call_of, row_shape, tensors_of
 from equi_export.kernels.exchange import exchange
+from equi_export.package.manifest import Manifest
 
 aten = torch.ops.aten
 
@@ -28,15 +29,14 @@ aten = torch.ops.aten
 Placement = Callable[[], None] | None  # None: no exchange can serve that place
 
 
-def place_exchanges(graph: EnergyGraph) -> list[int] | None:
-    """Return the bytes of an atom in each exchange. None: the model cannot be split so, and the graph is unchanged.
+def place_exchanges(graph: EnergyGraph) -> Manifest:
+    """The fact is the bytes of an atom in each exchange, or None if the model cannot be split and nothing has changed.
 
     Afterwards the graph's first input has the species of the rank's own atoms, and a new last one those of all.
     """
     placer = _Placer(graph)
-    crossings = list(placer.crossings())
-    if None in crossings:
-        return None
+    if not dependence_of_results(graph).is_followed or None in (crossings := list(placer.crossings())):
+        return {"exchanges": None}
     with graph.module.graph.inserting_after(graph.inputs[-1]):
         graph.all_species = graph.module.graph.placeholder("all_species")
     graph.all_species.meta.update(graph.inputs[0].meta)
@@ -44,7 +44,7 @@ def place_exchanges(graph: EnergyGraph) -> list[int] | None:
     for place in reversed(crossings):
         place()  # type: ignore[misc]
     graph.tidy()
-    return placer.row_bytes[::-1]
+    return {"exchanges": placer.row_bytes[::-1]}
 
 
 def _reaches_ghosts(index: fx.Node) -> bool:

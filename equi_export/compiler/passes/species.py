@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor, fx
@@ -19,11 +18,11 @@ from equi_export.polynomial.weights import ColumnOrder, is_linear_in, laid_out
 aten = torch.ops.aten
 
 
-def drop_passing_checks(graph: EnergyGraph, count: int, cutoff: float) -> None:
+def drop_passing_checks(graph: EnergyGraph) -> None:
     """Analyse the graph, and remove the assertions that every element passes, such as that a one-hot is one."""
     while True:
         analyse(graph)
-        tables = Probe(graph.module, *probing_inputs(torch.arange(count), cutoff))
+        tables = Probe(graph.module, *probing_inputs(torch.arange(graph.count), graph.cutoff))
         checks = [node for node in graph.nodes if node.target is aten.all.default]
         passing = [node for node in checks if _is_per_element(node.all_input_nodes[0], graph) and tables[node]]
         if not passing:
@@ -42,7 +41,9 @@ def _is_per_element(node: fx.Node, graph: EnergyGraph) -> bool:
     return all(row_shape(x, graph.inputs[0]) is not None for x in tensors_of(node))
 
 
-def fold_species(graph: EnergyGraph, count: int, cutoff: float) -> None:
+def fold_species(graph: EnergyGraph) -> None:
+    """Replace each value that depends on an atom's element alone with a lookup."""
+    count, cutoff = graph.count, graph.cutoff
     species = graph.species = graph.inputs[0]
     folded = {node for node in graph.nodes if node.op != "output" and _is_per_element(node, graph)}
     # As a second check, each table has to give the rows of another composition, in another order.
@@ -56,8 +57,9 @@ def fold_species(graph: EnergyGraph, count: int, cutoff: float) -> None:
     graph.tidy()
 
 
-def pair_tables(graph: EnergyGraph, count: int, cutoff: float) -> dict[fx.Node, Tensor]:
-    """Return, for each number of an edge that depends only on its two elements, its value for each ordered pair."""
+def find_pair_tables(graph: EnergyGraph) -> None:
+    """Find the numbers of an edge that depend only on its two elements, and their values for each ordered pair."""
+    count, cutoff = graph.count, graph.cutoff
     by_pair = {
         node
         for node in graph.nodes
@@ -73,7 +75,8 @@ def pair_tables(graph: EnergyGraph, count: int, cutoff: float) -> dict[fx.Node, 
     tables = Probe(graph.module, torch.arange(count), centres, neighbours, along_x(lengths), lengths > 0)
     species, *edges = probing_inputs(torch.arange(count + 7).flip(0) % count, cutoff)
     check, pairs = Probe(graph.module, species, *edges), _ordered_pairs(species, edges[0], edges[1], count)
-    return {node: tables[node].to(node.meta["val"].dtype) for node in needed if agree(check[node], tables[node][pairs])}
+    confirmed = [node for node in needed if agree(check[node], tables[node][pairs])]
+    graph.pair_tables = {node: tables[node].to(node.meta["val"].dtype) for node in confirmed}
 
 
 def _is_one_float(node: fx.Node, like: fx.Node) -> bool:
@@ -84,10 +87,11 @@ def _ordered_pairs(species: Tensor, centres: Tensor, neighbours: Tensor, count: 
     return species[centres] * count + species[neighbours]
 
 
-def fold_pairs(graph: EnergyGraph, tables: Mapping[fx.Node, Tensor], count: int) -> None:
-    """Look up those of `pair_tables`'s nodes that the rewrites since have left in the graph."""
+def fold_pairs(graph: EnergyGraph) -> None:
+    """Replace the nodes that `find_pair_tables` found with lookups, if the passes between have left them."""
+    tables = graph.pair_tables
     for node in filter(tables.__contains__, graph.nodes):
-        pairs = graph.add(node, _ordered_pairs, graph.all_species, *graph.inputs[1:3], count)
+        pairs = graph.add(node, _ordered_pairs, graph.all_species, *graph.inputs[1:3], graph.count)
         graph.replace(node, graph.add(node, aten.index.Tensor, graph.add(node, tables[node].contiguous()), [pairs]))
     graph.tidy()
 

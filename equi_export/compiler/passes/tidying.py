@@ -7,10 +7,13 @@ import operator
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
+from torch.nn import Parameter
 
 from equi_export.compiler.analysis.op_table import arguments_of, is_call_of
 from equi_export.compiler.graph import EnergyGraph, tensors_of
+from equi_export.compiler.tracing.rewrites import fold_constants, merge_repeats
+from equi_export.kernels.selection import backend
 from equi_export.torch_private.tracing import written_alike
 
 aten = torch.ops.aten
@@ -62,6 +65,16 @@ def _ranges(sizes: list[int]) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(sizes)])))
 
 
+def evaluate_constants(graph: EnergyGraph) -> None:
+    """Compute now what depends on the weights alone, and compute equal things once."""
+    for node in graph.module.graph.find_nodes(op="call_function", target=aten.new_zeros.default):
+        if len(node.all_input_nodes) == 1:  # it has no free size, like an absent bias
+            graph.replace(node, graph.add(node, torch.zeros(node.meta["val"].shape, dtype=node.meta["val"].dtype)))
+    merge_repeats(graph.tidy().graph)
+    with backend("aten"):
+        fold_constants(graph.module)
+
+
 def inline_exponents(graph: EnergyGraph) -> None:
     """Inductor turns a whole power into products only if it is a number. A general power is slow."""
     node: Any
@@ -69,3 +82,24 @@ def inline_exponents(graph: EnergyGraph) -> None:
         exponent, base = graph.constant(node.args[1]), node.args[0].meta["val"]
         if exponent is not None and exponent.ndim == 0 and base.ndim and base.is_floating_point():
             node.target, node.args = aten.pow.Tensor_Scalar, (node.args[0], exponent.item())
+    graph.tidy()
+
+
+def spell_out_copies(graph: EnergyGraph) -> None:
+    """ATen's `copy` has no derivative, so it is written in ops that have one."""
+    for node in graph.module.graph.find_nodes(op="call_function", target=aten.copy.default):
+        graph.replace(node, graph.add(node, _copied, *node.args[:2]))
+    graph.tidy()
+
+
+def _copied(like: Tensor, source: Tensor) -> Tensor:
+    return source.to(like.dtype).expand_as(like).contiguous()
+
+
+def flush_denormals(graph: EnergyGraph) -> None:
+    """Weight decay leaves numbers below the type's normal range. Many CPUs take a hundred times as long over one."""
+    for part in graph.module.modules():
+        for name, x in [*part.named_buffers(recurse=False), *part.named_parameters(recurse=False)]:
+            if x.is_floating_point() and (denormal := (x != 0) & (x.abs() < torch.finfo(x.dtype).tiny)).any():
+                flushed = x.masked_fill(denormal, 0)
+                setattr(part, name, Parameter(flushed, False) if isinstance(x, Parameter) else flushed)

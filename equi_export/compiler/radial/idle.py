@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from equi_export.compiler.graph import EnergyGraph, Kernel, call_of
+from equi_export.compiler.graph import EnergyGraph, Kernel, Use, call_of
 from equi_export.compiler.passes.linear import spread
 from equi_export.compiler.radial.last_layer import last_layer_of
-from equi_export.compiler.radial.uses import Use
+from equi_export.package.manifest import Manifest
 from equi_export.polynomial.form import Polynomial
 from equi_export.polynomial.weights import ColumnOrder, laid_out
 
@@ -23,11 +23,19 @@ def negligible_share(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps ** 2
 
 
-def without_idle_paths(graph: EnergyGraph, use: Use, keeps_weights: bool) -> tuple[Use, int, int]:
-    """Return the use by a layer that computes only its live paths, and how many paths were dropped, of how many.
+def drop_idle_paths(graph: EnergyGraph, keeps_weights: bool) -> Manifest:
+    """With `keeps_weights`, the layers go on reading their functions' values, and no table will take their place."""
+    dropped = {}
+    for i, use in enumerate(graph.radial_uses):
+        graph.radial_uses[i], idle, paths = _without_idle_paths(graph, use, keeps_weights)
+        if idle and use.layer is not None:
+            dropped[graph.layer_name(use.layer)] = f"{idle} of {paths} paths"
+    graph.module.graph.eliminate_dead_code()
+    return {"dropped": dropped}
 
-    With `keeps_weights`, the layer goes on reading the function's values, and no table will take their place.
-    """
+
+def _without_idle_paths(graph: EnergyGraph, use: Use, keeps_weights: bool) -> tuple[Use, int, int]:
+    """Return the use by a layer that computes only its live paths, and how many paths were dropped, of how many."""
     paths = {(m.channels, slot) for m, _ in use.polynomial.terms for slot in m.factors if slot.operand == use.operand}
     live = _live_columns(graph, use.function)
     if use.layer is None or live is None:

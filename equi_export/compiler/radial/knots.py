@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from equi_export.compiler.log import Progress
 from equi_export.compiler.radial import packing
 from equi_export.package.errors import ExportError
 from equi_export.polynomial.weights import DEGREE
@@ -29,7 +30,6 @@ _NODES = (-1.0, 0.0, 1.0)
 _SAMPLES = (-0.86, -0.58, -0.3, 0.3, 0.58, 0.86)
 _PAIRS_AT_A_TIME = 8
 
-Progress = Callable[[str], object]
 # Takes the pairs and lengths of some edges, and returns each function's values and slopes.
 Functions = Callable[[Tensor, Tensor], Sequence[tuple[Tensor, Tensor]]]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from equi_export.compiler.analysis.op_table import Kind, is_call_of, kind_of
-from equi_export.compiler.graph import EnergyGraph, Target, row_shape
+from equi_export.compiler.graph import EnergyGraph, row_shape
 
 aten = torch.ops.aten
 
@@ -50,10 +50,10 @@ def _has_columns(operand: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0 and value.shape[-1] != 1
 
 
-def without_last_layers(part: fx.GraphModule, target: Target) -> tuple[fx.GraphModule, list[Tensor | None]]:
+def without_last_layers(part: EnergyGraph) -> tuple[fx.GraphModule, list[Tensor | None]]:
     """Return a graph of narrower functions, and the float64 matrix that makes each of `part`'s from them, or None."""
-    [output] = part.graph.find_nodes(op="output")
-    graph = EnergyGraph(EnergyGraph(part, target).extract(output.args[0]), target)  # type: ignore[arg-type]
+    [output] = part.module.graph.find_nodes(op="output")
+    graph = part.extract(output.args[0])  # type: ignore[arg-type]
     [output] = graph.module.graph.find_nodes(op="output")
     functions: list[Any] = list(output.args[0])  # type: ignore[arg-type]
     matrices: list[Tensor | None] = [None] * len(functions)

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from equi_export.compiler.analysis.dependence import On, Rows, dependence_of
 from equi_export.compiler.analysis.probe import Probe, along_x
 from equi_export.compiler.analysis.walk import row_axis, rows_first
-from equi_export.compiler.graph import tensors_of
+from equi_export.compiler.graph import EnergyGraph, tensors_of
 
 
 def _pair_values(part: fx.GraphModule, count: int, grid: Tensor) -> Tensor:
@@ -34,11 +34,11 @@ def _pair_values(part: fx.GraphModule, count: int, grid: Tensor) -> Tensor:
 class Pairs(torch.nn.Module):
     """Gives each edge the number of its pair. Pairs that have the same functions share a number."""
 
-    def __init__(self, part: fx.GraphModule, count: int, cutoff: float) -> None:
+    def __init__(self, part: EnergyGraph) -> None:
         super().__init__()
-        self.count, self.cutoff = count, cutoff
-        grid = torch.cartesian_prod(torch.arange(count), torch.arange(count))
-        distinct, numbers = _pair_values(part, count, grid).unique(dim=0, return_inverse=True)
+        self.count, self.cutoff = part.count, part.cutoff
+        grid = torch.cartesian_prod(torch.arange(part.count), torch.arange(part.count))
+        distinct, numbers = _pair_values(part.module, part.count, grid).unique(dim=0, return_inverse=True)
         examples = numbers.new_zeros(len(distinct)).scatter_reduce(0, numbers, torch.arange(len(grid)), "amax")
         self.ends, self.numbers = torch.nn.Buffer(grid[examples].T.contiguous()), torch.nn.Buffer(numbers)
 

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from equi_export.compiler.graph import EnergyGraph, Target
 from equi_export.compiler.passes.linear import fold_linear_maps
+from equi_export.compiler.radial.feeding import column_orders, connect
 from equi_export.compiler.radial.pairs import Pairs
 from equi_export.compiler.tracing.rewrites import simplify
 from equi_export.compiler.tracing.signature import Axis, Signature
@@ -21,6 +22,12 @@ from equi_export.kernels.distinct import find_distinct
 from equi_export.polynomial.weights import ColumnOrder
 
 _EXAMPLE_EDGES = 1009
+
+
+def share_radial_functions(graph: EnergyGraph) -> None:
+    if graph.radial_uses:
+        layouts, vectors = column_orders(graph, tabulate=False), graph.inputs[3]
+        connect(graph, layouts, SharedFunctions(graph.radial_part, layouts, vectors.meta["val"].dtype))
 
 
 class _WithSlopes(torch.nn.Module):
@@ -42,18 +49,17 @@ def traced_with_slopes(
     example = [torch.ones(_EXAMPLE_EDGES, dtype=kind, device=target.device) for kind in (torch.int64, dtype)]
     traced = trace(module, Signature(module, example, {}), [{0: Axis(required=True, name="U")}] * 2)
     simplify(traced.graph)
-    graph = EnergyGraph(traced.graph, target)
+    graph = EnergyGraph(traced.graph, target, pairs.count, pairs.cutoff)
     if target.backend == "cpp":
         fold_linear_maps(graph)
     return graph.tidy()
 
 
 class SharedFunctions(torch.nn.Module):
-    def __init__(
-        self, part: fx.GraphModule, pairs: Pairs, layouts: Sequence[ColumnOrder], dtype: torch.dtype, target: Target
-    ) -> None:
+    def __init__(self, part: EnergyGraph, layouts: Sequence[ColumnOrder], dtype: torch.dtype) -> None:
         super().__init__()
-        self.pairs, self.functions = pairs, traced_with_slopes(part, pairs, layouts, dtype, target)
+        self.pairs = Pairs(part)
+        self.functions = traced_with_slopes(part.module, self.pairs, layouts, dtype, part.target)
 
     def forward(
         self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor, fx
 
 from equi_export.compiler.analysis.probe import run_widened, widened_copy
-from equi_export.compiler.graph import Target
-from equi_export.compiler.radial.knots import TOLERANCE, ZONE, Intervals, Knots, Progress
+from equi_export.compiler.graph import EnergyGraph, Target
+from equi_export.compiler.log import Progress
+from equi_export.compiler.radial.feeding import column_orders, connect
+from equi_export.compiler.radial.knots import TOLERANCE, ZONE, Intervals, Knots
 from equi_export.compiler.radial.last_layer import without_last_layers
 from equi_export.compiler.radial.packing import packed
 from equi_export.compiler.radial.pairs import Pairs
@@ -23,24 +25,26 @@ from equi_export.kernels.assertions import declared_in_range, require
 from equi_export.kernels.block_matrix import Block, BlockMatrix
 from equi_export.kernels.block_product import BlockProduct
 from equi_export.kernels.distinct import distinct_rows
-from equi_export.package.manifest import TableFacts
+from equi_export.package.manifest import Manifest, TableFacts
 from equi_export.polynomial.weights import ColumnOrder
 
 MAX_STORED_BYTES = 2**26
 
 
+def tabulate_radial_functions(graph: EnergyGraph, progress: Progress) -> Manifest:
+    layouts = column_orders(graph, tabulate=True)
+    tables = Tables(graph.radial_part, layouts, [use.dtype for use in graph.radial_uses], progress)
+    graph.table_rows = connect(graph, layouts, tables)
+    return {"tables": tables.facts}
+
+
 class Tables(torch.nn.Module):
     def __init__(
-        self,
-        part: fx.GraphModule,
-        pairs: Pairs,
-        layouts: Sequence[ColumnOrder],
-        dtypes: Sequence[torch.dtype],
-        target: Target,
-        progress: Progress,
+        self, part: EnergyGraph, layouts: Sequence[ColumnOrder], dtypes: Sequence[torch.dtype], progress: Progress
     ) -> None:
         super().__init__()
-        hidden, last_layers = without_last_layers(part, target)
+        pairs, target = Pairs(part), part.target
+        hidden, last_layers = without_last_layers(part)
         matrices = [None if x is None else x[:, layout.columns] for x, layout in zip(last_layers, layouts)]
         functions = functools.partial(pairs.with_slopes, functools.partial(run_widened, hidden))
         is_packed = any(layout.is_packed for layout in layouts)

@@ -1,11 +1,8 @@
-"""Finding the learned functions of an edge's length, and feeding them to the kernels that use them."""
+"""Finding the learned functions of an edge's length, and the kernels that use them."""
 
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -13,31 +10,35 @@ from torch import Tensor, fx
 from equi_export.compiler.analysis.dependence import On, Rows, dependence_of
 from equi_export.compiler.analysis.op_table import Kind, is_call_of, kind_of
 from equi_export.compiler.analysis.probe import Probe, agree, along_x, probing_inputs
-from equi_export.compiler.graph import GRAPH_INPUTS, EnergyGraph, Target, call_of, row_shape, tensors_of
-from equi_export.kernels import ops
-from equi_export.kernels.call import Call
-from equi_export.kernels.registry import lookup, register
+from equi_export.compiler.graph import EnergyGraph, Use, call_of, row_shape, tensors_of
+from equi_export.compiler.log import warn
+from equi_export.kernels.registry import lookup
+from equi_export.package.errors import ExportError
 from equi_export.polynomial.form import PER_ROW, Monomial, Polynomial, Slot
-from equi_export.polynomial.weights import DEGREE, PACKED_WORDS, ColumnOrder, RadialWeights, is_linear_in
+from equi_export.polynomial.weights import is_linear_in
 
 aten = torch.ops.aten
 
 
-class Use(NamedTuple):
-    """A radial function, and the layer that takes it as its weights; None for all of its other users."""
+def find_radial_functions(graph: EnergyGraph, for_tables: bool) -> None:
+    """Find the uses of each radial function that has a learned layer in it. Other ones are cheap as they are."""
+    uses = graph.radial_uses = _confirmed(graph, _find_uses(graph))
+    graph.radial_part = graph.extract([use.function for use in uses])
+    if not for_tables:
+        return
+    if not uses:
+        raise ExportError(
+            "tabulate=True found no learned function of an edge's length and elements alone. Export without tables."
+        )
+    for node in set(graph.nodes) - {use.layer for use in uses}:
+        if (layer := graph.layer(node)) is not None and layer.has_kernel and len(call_of(node).indices) > 1:
+            warn(
+                f"left the weights of {graph.layer_name(node)} untabulated: they depend on more than an edge's length "
+                "and elements"
+            )
 
-    function: fx.Node
-    layer: fx.Node | None
-    polynomial: Polynomial
-    operand: int
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.function.meta["val"].dtype
-
-
-def find_uses(graph: EnergyGraph, count: int, cutoff: float) -> list[Use]:
-    """Return the uses of each radial function that has a learned layer in it. Other ones are cheap as they are."""
+def _find_uses(graph: EnergyGraph) -> list[Use]:
     radial = _radial_nodes(graph)
     learned: set[fx.Node] = set()
     uses: list[Use] = []
@@ -55,7 +56,7 @@ def find_uses(graph: EnergyGraph, count: int, cutoff: float) -> list[Use]:
             width = math.prod(value.shape[1:])
             copy = Monomial(width, Slot(0, 0, 1), (Slot(0, 0, 1),))
             uses.append(Use(node, None, Polynomial((width,), (width,), ((copy, 1.0),)), 0))
-    return _confirmed(graph, uses, count, cutoff)
+    return uses
 
 
 def _as_weights(graph: EnergyGraph, function: fx.Node, user: fx.Node) -> Use | None:
@@ -86,95 +87,11 @@ def _value_users(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if not is_call_of(user, aten.sym_size)]
 
 
-def _confirmed(graph: EnergyGraph, uses: list[Use], count: int, cutoff: float) -> list[Use]:
+def _confirmed(graph: EnergyGraph, uses: list[Use]) -> list[Use]:
     """A second check: a radial function keeps its values when each edge is turned, and given two atoms of its own."""
-    species, centres, neighbours, vectors, inside = probing_inputs(torch.arange(count + 7) % count, cutoff)
+    species = torch.arange(graph.count + 7) % graph.count
+    _, centres, neighbours, vectors, inside = probing_inputs(species, graph.cutoff)
     ends, apart = torch.cat([species[centres], species[neighbours]]), torch.arange(len(vectors))
     together = Probe(graph.module, species, centres, neighbours, vectors, inside)
     alone = Probe(graph.module, ends, apart, apart + len(apart), along_x(vectors.norm(dim=1)), inside)
     return [use for use in uses if agree(together[use.function], alone[use.function])]
-
-
-def column_order(use: Use, target: Target, tabulate: bool) -> ColumnOrder:
-    """Return the layout in which a use reads its function's values, or the coefficients of its table."""
-    packs = target.backend == "triton" and use.layer is not None and use.dtype == torch.float32
-    copies = 1 if not tabulate else PACKED_WORDS if packs else DEGREE + 1
-    return ColumnOrder(use.polynomial, use.operand, target.lanes(use.dtype), copies)
-
-
-def connect(
-    graph: EnergyGraph, uses: Sequence[Use], layouts: Sequence[ColumnOrder], source: torch.nn.Module
-) -> fx.Node:
-    """Feed the uses from `source`, which takes the graph's inputs. Return the node that has each edge's row.
-
-    `source` returns the number that each edge's functions are differentiated by, each edge's row, and for each use
-    the two operands of its `RadialWeights`.
-    """
-    first = next(node for node in graph.nodes if node.op != "placeholder")
-    supplied = graph.add(first, source, graph.all_species, *graph.inputs[1:GRAPH_INPUTS])
-    numbers, rows, *operands = (graph.add(first, operator.getitem, supplied, i) for i in range(2 + 2 * len(uses)))
-    edges = graph.add(first, aten.sym_size.int, rows, 0)
-    # Layers first, so that those which remain are a function's other users.
-    for i in sorted(range(len(uses)), key=lambda i: uses[i].layer is None):
-        use, (weights, extra) = uses[i], operands[2 * i : 2 * i + 2]
-        if use.layer is None and graph.target.backend == "triton":
-            result = graph.add(use.function, _read_table, numbers, weights, rows)
-            shape = [edges, *use.function.meta["val"].shape[1:]]
-            graph.replace(use.function, graph.add(use.function, aten.reshape.default, result, shape))
-            continue
-        call: Any = call_of(use.layer) if use.layer else Call._make(([PER_ROW] * 2, [use.function], [], edges, [edges]))
-        radial = RadialWeights(use.polynomial, use.operand, layouts[i])
-        # The new index goes first, since a GPU kernel groups its rows by the last.
-        inputs, addressing = [*call.inputs, extra], [k + (k >= 0) for k in call.addressing]
-        inputs[use.operand], addressing[use.operand] = weights, 0
-        addressing.insert(len(call.inputs), PER_ROW if radial.tabulated else 0)
-        call = call._replace(addressing=addressing, inputs=inputs, indices=[rows, *call.indices])
-        place = use.layer or use.function
-        result = graph.add(place, RadialKernel(radial, graph.target), numbers, *call)
-        if use.layer is None:
-            result = graph.add(place, operator.getitem, result, 0)
-            result = graph.add(place, aten.view.default, result, [edges, *place.meta["val"].shape[1:]])
-        graph.replace(place, result)
-    graph.tidy()
-    return rows
-
-
-def _read_table(places: Tensor, table: Tensor, rows: Tensor) -> Tensor:
-    """Read a table with plain ops, which Inductor fuses with the other ops on edges. On a GPU that saves launches."""
-    *others, value = (coefficient[rows] for coefficient in table.unflatten(1, (DEGREE + 1, -1)).unbind(1))
-    for coefficient in reversed(others):
-        value = value * places[:, None].to(table.dtype) + coefficient
-    return value
-
-
-class RadialKernel(torch.nn.Module):
-    def __init__(self, radial: RadialWeights, target: Target) -> None:
-        super().__init__()
-        self.radial, self.backend = radial, target.backend
-
-    def forward(self, numbers: Tensor, *call: Any) -> Sequence[Tensor]:
-        return _RadialEvaluation.apply(self, Call(*call)._replace(inputs=[]), numbers, *call[1])
-
-
-class _RadialEvaluation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, kernel: RadialKernel, call: Call, numbers: Tensor, *inputs: Tensor) -> Any:
-        ctx.kernel, ctx.call, ctx.route = kernel, call, ops.Route(kernel.backend)
-        ctx.save_for_backward(*inputs)
-        return tuple(ops.evaluate(ctx.route, register(kernel.radial.forward()), call._replace(inputs=list(inputs))))
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        inputs, call = ctx.saved_tensors, ctx.call
-        wanted = [i for i, needed in enumerate(ctx.needs_input_grad[3:]) if needed]
-        backward = Call(
-            [*call.addressing, *(call.addressing[i] for i in wanted), PER_ROW],
-            [*inputs, *cotangents],
-            call.indices,
-            call.rows,
-            [*(inputs[i].shape[0] for i in wanted), call.rows],
-        )
-        *gradients, of_numbers = ops.evaluate(ctx.route, register(ctx.kernel.radial.backward(wanted)), backward)
-        found = dict(zip(wanted, gradients))
-        return None, None, of_numbers[:, 0], *map(found.get, range(len(inputs)))

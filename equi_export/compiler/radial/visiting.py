@@ -9,15 +9,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import fx
-
 from equi_export.compiler.graph import EnergyGraph, Kernel, Layer
-from equi_export.compiler.radial.uses import RadialKernel
+from equi_export.compiler.radial.feeding import RadialKernel
 from equi_export.kernels.call import Call
 from equi_export.kernels.triton.grouping import with_preferences
 
 
-def order_visits(graph: EnergyGraph, table_rows: fx.Node | None) -> None:
+def order_visits(graph: EnergyGraph) -> None:
     species, centres, neighbours, _, inside, *_ = graph.inputs
     species_of_ends = {centres: species, neighbours: graph.all_species}
     for node in graph.module.graph.find_nodes(op="call_module"):
@@ -27,7 +25,7 @@ def order_visits(graph: EnergyGraph, table_rows: fx.Node | None) -> None:
         only_sums = all(k >= 0 for k in call.addressing[len(call.inputs) :])
         # A kernel groups its rows by its last index.
         if only_sums and call.indices and (ends := call.indices[-1]) in species_of_ends:
-            ordered = graph.add(node, with_preferences, ends, inside, table_rows or 0, species_of_ends[ends])
+            ordered = graph.add(node, with_preferences, ends, inside, graph.table_rows or 0, species_of_ends[ends])
             call = call._replace(indices=[*call.indices[:-1], ordered])
             node.args = (*node.args[: -len(call)], *call)
     graph.tidy()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Iterator
 
 import sympy
 import torch
 
+from equi_export.compiler.log import warn
 from equi_export.compiler.tracing.diagnosis import Condition, LocatingShapeEnv
 from equi_export.compiler.tracing.proof import Bounds, at_least, is_proved
 from equi_export.package.errors import ExportError
@@ -38,10 +38,9 @@ def settle_conditions(
             if narrower is None:
                 raise _refusal(Condition(question, line))
             bounds |= narrower
-            warnings.warn(
-                f"equi_export.export: the model's code takes another path for a size of 0 or 1, at {line}. The "
-                "package refuses those sizes. To say that this is meant, give the size a `min` in `dynamic_shapes`.",
-                stacklevel=2,
+            warn(
+                f"found that the model's code takes another path for a size of 0 or 1, at {line}. The package refuses "
+                "those sizes. To say that this is meant, give the size a `min` in `dynamic_shapes`."
             )
 
     unproved = [Condition(need, "an op of the model") for need in of_ops if not is_proved(need, bounds)]

@@ -25,7 +25,7 @@ from equi_export.torch_private.tracing import (
     is_known,
 )
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), str(Path(contextlib.__file__)), "<")
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), str(Path(contextlib.__file__)), "<")
 _OWN_MODULES = {"torch", "equi_export", "sympy", *sys.stdlib_module_names}
 _SCRIPT_REMEDY = "Call the Python function that it was scripted from, or set PYTORCH_JIT=0 before importing torch."
 _NOT_0_OR_1 = {(sympy.Ne, (0,)), (sympy.Ne, (1,)), (sympy.Ge, (2,)), (sympy.Gt, (1,))}

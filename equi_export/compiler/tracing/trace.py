@@ -40,6 +40,10 @@ class Traced(NamedTuple):
     labels: dict[sympy.Symbol, str]
     assumptions: Sequence[sympy.Basic] = ()  # further conditions on the sizes, which the package checks
 
+    @property
+    def traced_sizes(self) -> dict[sympy.Expr, int]:
+        return dict(zip(itertools.chain(*self.shapes), itertools.chain(*self.hints)))
+
     def accepts(self, sizes: Mapping[sympy.Symbol, int]) -> bool:
         """Whether the package takes these values of its free sizes."""
         within = all(low <= sizes[size] <= (high or sizes[size]) for size, (low, high) in self.bounds.items())

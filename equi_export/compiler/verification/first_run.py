@@ -11,31 +11,21 @@ from torch import Tensor
 from equi_export.compiler.subject import Subject
 from equi_export.compiler.tracing.rewrites import graph_modules
 from equi_export.compiler.tracing.trace import Traced
-from equi_export.compiler.verification.verify import verify_module, verify_potential
 from equi_export.package.errors import ExportError
 from equi_export.package.inputs import prepare_inputs
 from equi_export.package.isolation import RunFailure, run_isolated
-from equi_export.package.known_answer import record_answer
 from equi_export.package.loader import Package
-from equi_export.package.manifest import Manifest, is_local
-from equi_export.potentials.structures import small_molecule
+from equi_export.package.manifest import Manifest
 from equi_export.torch_private.tracing import OpOverload
 
 
-def checked_package(archive: Path, manifest: Manifest, subject: Subject, traced: Traced, verify: bool) -> Package:
+def first_run(archive: Path, manifest: Manifest, subject: Subject, traced: Traced) -> Package:
     """Return the package, with the results of those calls added to its manifest."""
+    if subject.options.verify:
+        subject.options.log.stage("verifying against the model")
     package = Package(archive, manifest, subject.device)
     runner = _Runner(package, subject, isolated=not _calls_ops_of_this_process(traced))
-    found: Manifest = {}
-    if subject.adapter is None:
-        found["verified"] = verify_module(runner, subject, traced) if verify else None
-    else:
-        if verify:
-            found["verified"] = verify_potential(runner, subject, bool(manifest["tables"]), is_local(manifest))
-        inputs = subject.placed(small_molecule(subject.potential.elements, subject.potential.cutoff))
-        named = dict(zip(subject.signature.tensors, inputs))
-        found["known_answer"] = record_answer(named, runner([inputs])[0], subject.precision)
-    package.manifest.update(found)
+    package.manifest.update(subject.check(runner, traced, manifest))
     return package
 
 

@@ -2,50 +2,47 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 
-from equi_export.compiler.analysis.dependence import Dependence
-from equi_export.compiler.subject import Subject
+from equi_export.compiler.analysis.walk import dependence_of_results
+from equi_export.compiler.graph import EnergyGraph
+from equi_export.compiler.log import warn
 from equi_export.package import fields
-from equi_export.potentials.adapter import Adapter
+from equi_export.package.manifest import Manifest
 from equi_export.potentials.structures import chain
 
+if TYPE_CHECKING:
+    from equi_export.compiler.subjects.potential import PotentialSubject
 
-class Reach(NamedTuple):
-    layers: int
-    local: bool
+_NOT_LOCAL = "The package is marked as not local: each structure gets a call of its own, and LAMMPS refuses it."
 
 
-def settle_reach(energies: Dependence, subject: Subject, adapter: Adapter) -> Reach:
-    """Take the reach from what the analysis found for the `energies`, and from the adapter where that is open."""
-    consequence = "The package is marked as not local: each structure gets a call of its own, and LAMMPS refuses it"
-    claim, derived = adapter.layers, max(energies.hops, 1)
+def settle_reach(graph: EnergyGraph, subject: PotentialSubject) -> Manifest:
+    """Take the reach from the analysis of the graph. Where that leaves it open, test what the adapter claims."""
+    energies = dependence_of_results(graph)
+    claim, derived = subject.adapter.layers, max(energies.hops, 1)
+    layers = max(claim, derived)
     if energies.mixed_by:
-        _warn(f"found that every atom can affect every other, through {energies.mixed_by}. {consequence}")
-        return Reach(max(claim, derived), False)
+        warn(f"found that every atom can affect every other, through {energies.mixed_by}. {_NOT_LOCAL}")
+        return {"layers": layers, "local": False}
     if derived > claim:
-        _warn(
-            f"found that the model needs {derived} layers of edges, where its adapter says {claim}. It takes {derived}"
+        warn(
+            f"found that the model needs {derived} layers of edges, where its adapter says {claim}. It takes {derived}."
         )
     if energies.is_followed:
-        return Reach(derived, True)
-    layers, obstacle = max(claim, derived), energies.unknown or "a use of the atoms' numbers as values"
-    local = _stays_within(layers, subject)
-    outcome = f"A test on a chain of atoms bears out layers={layers}" if local else f"It is not within layers={layers}"
-    _warn(f"cannot follow the model's reach through {obstacle}. {outcome}" + f". {consequence}" * (not local))
-    return Reach(layers, local)
+        return {"layers": derived, "local": True}
+    obstacle, local = energies.unknown or "a use of the atoms' numbers as values", _stays_within(layers, subject)
+    passed = f"A test on a chain of atoms bears out layers={layers}."
+    failed = f"It is not within layers={layers}. {_NOT_LOCAL}"
+    warn(f"cannot follow the model's reach through {obstacle}. {passed if local else failed}")
+    return {"layers": layers, "local": local}
 
 
-def _warn(message: str) -> None:
-    warnings.warn(f"equi_export.export {message}.", stacklevel=5)
-
-
-def _stays_within(layers: int, subject: Subject) -> bool:
+def _stays_within(layers: int, subject: PotentialSubject) -> bool:
     """Whether the first atom of a chain feels nothing of what LAMMPS would leave out of its graph."""
-    potential = subject.potential
+    potential = subject.module
     whole, needed = (chain(potential.elements, potential.cutoff, length) for length in (layers + 4, layers))
     of_whole, of_needed = (subject.reference(*subject.placed(graph)) for graph in (whole, needed))
     beyond = fields.by_name(whole)["edge_index"][0] >= layers

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
-from equi_export.compiler.verification.source import SourceModel
+from equi_export.compiler.source import SourceModel
 from equi_export.conversion.examples import placement
 from equi_export.conversion.swap import copy_model
 from equi_export.package.known_answer import known_inputs, wrong_output
@@ -19,11 +21,10 @@ def gives_known_answer(model: torch.nn.Module, manifest: Manifest) -> bool:
     if (family := adapter_for(model)) is None:
         return False
     device, dtype = placement(model)
-    source = SourceModel(model, device, dtype or getattr(torch, manifest["dtype"]))
-    adapter, outputs = family(copy_model(model), manifest["head"]), extra_outputs_of(manifest)
-    results = source.run(
-        lambda *arguments: source_outputs(adapter, *arguments, outputs=outputs), known_inputs(manifest, device), {}
-    )
+    adapter = family(copy_model(model), manifest["head"])
+    call = functools.partial(source_outputs, adapter, outputs=extra_outputs_of(manifest))
+    source = SourceModel(model, device, dtype or getattr(torch, manifest["dtype"]), call)
+    results = source(*known_inputs(manifest, device))
     # Tables follow a float64 model no more closely than float32 does.
     answer = manifest["known_answer"].copy()
     answer["precision"] = "float32" if manifest["tables"] else answer["precision"]

@@ -1,4 +1,4 @@
-"""A module's example at other sizes, to verify its package on."""
+"""Verifying the package of a module, on its example and at other sizes."""
 
 from __future__ import annotations
 
@@ -7,11 +7,39 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from equi_export.compiler.subject import Run, Subject
 from equi_export.compiler.tracing.signature import Signature
 from equi_export.compiler.tracing.trace import Traced
+from equi_export.compiler.verification.comparison import Case, Comparison, case_of
+from equi_export.package.errors import ExportError
+from equi_export.package.inputs import named_outputs
+from equi_export.package.manifest import Verification
 
 
-def resized_examples(signature: Signature, traced: Traced) -> Iterator[list[Tensor]]:
+def verify_module(run: Run, subject: Subject, traced: Traced) -> Verification:
+    """Compare on the example and at other sizes. Raise unless they agree."""
+    cases: list[Case] = []
+    refusal = None
+    for tensors in _resized_examples(subject.signature, traced):
+        try:
+            cases.append(case_of(subject, "on a resized example" if cases else "on the example", tensors))
+        except ExportError as failure:
+            if not cases:
+                raise
+            # A made-up input need not be valid: cutting rows can orphan an index, and many models need some rows.
+            refusal = refusal if any(x.numel() == 0 for x in tensors) else failure.__cause__
+    if len(cases) == 1 and refusal is not None:
+        raise ExportError(
+            f"the package cannot be verified at other sizes, because the source model fails on resized inputs: "
+            f"{refusal}. Fix the sizes that must not change with `dynamic_shapes`, or pass verify=False."
+        ) from refusal
+    comparison = Comparison(subject.precision)
+    for case, outputs in zip(cases, run([case.inputs for case in cases])):
+        comparison.add(case, named_outputs(outputs), {}, {})
+    return comparison.record
+
+
+def _resized_examples(signature: Signature, traced: Traced) -> Iterator[list[Tensor]]:
     """Yield the example, then versions of it at larger and smaller sizes."""
     tensors = list(signature.tensors.values())
     yield tensors

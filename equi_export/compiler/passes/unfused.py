@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
 
-from equi_export.compiler.tracing.trace import Traced
+from equi_export.compiler.log import warn
 from equi_export.kernels.registry import lookup
+from equi_export.package.manifest import Manifest
 
 aten, ours = torch.ops.aten, torch.ops.equi_export
 _LARGE_SHARE = 0.3
@@ -22,23 +23,22 @@ _PLAIN_COST = 4
 _FEW_PRODUCTS = 2000
 
 
-def unfused_share(traced: Traced) -> float:
+def measure_unfused_work(module: fx.GraphModule, traced_sizes: Mapping[sympy.Expr, int]) -> Manifest:
     """Estimate the share of the work that is products between the small axes of each row, and warn if it is large."""
-    hints = {size: hint for sizes, values in zip(traced.shapes, traced.hints) for size, hint in zip(sizes, values)}
-    longest = max([1, *(hint for size, hint in hints.items() if not size.is_number)])
+    longest = max([1, *(hint for size, hint in traced_sizes.items() if not size.is_number)])
 
     def number(size: Any) -> int:
         """A size that is data, such as that of the distinct edges, counts as half of the longest."""
         size = size.meta["val"] if isinstance(size, fx.Node) else size
         expression = sympy.sympify(size.node.expr if isinstance(size, torch.SymInt) else size)
-        return int(expression.xreplace({x: hints.get(x, longest // 2) for x in expression.free_symbols}))
+        return int(expression.xreplace({x: traced_sizes.get(x, longest // 2) for x in expression.free_symbols}))
 
     def shape(node: Any) -> list[int]:
         return list(map(number, node.meta["val"].shape))
 
     fused, unfused = 0, Counter[str]()
     node: Any
-    for node in traced.graph.graph.nodes:
+    for node in module.graph.nodes:
         op = getattr(node.target, "overloadpacket", None)
         if op in (ours.cpp_polynomial, ours.triton_polynomial):
             fused += number(node.args[4]) * sum(monomial.channels for monomial, _ in lookup(node.args[0]).terms)
@@ -53,13 +53,11 @@ def unfused_share(traced: Traced) -> float:
             unfused[f"mul, to rows of {shape(node)[1:]}"] += math.prod(shape(node))
     share = _PLAIN_COST * unfused.total() / max(fused + _PLAIN_COST * unfused.total(), 1)
     if share > _LARGE_SHARE and unfused.total() > _FEW_PRODUCTS * longest:
-        warnings.warn(
-            f"equi_export.export left about {share:.0%} of this model's work unfused, most of all "
-            f"{unfused.most_common(1)[0][0]}. The package is right, but slower than with tensor products from e3nn, "
-            "cuEquivariance or equi_export.",
-            stacklevel=3,
+        warn(
+            f"left about {share:.0%} of this model's work unfused, most of all {unfused.most_common(1)[0][0]}. The "
+            "package is right, but slower than with tensor products from e3nn, cuEquivariance or equi_export."
         )
-    return round(share, 3)
+    return {"unfused_share": round(share, 3)}
 
 
 def _is_outer_product(node: fx.Node) -> bool:
