@@ -10,6 +10,8 @@ import tempfile
 import warnings
 from pathlib import Path
 
+from equi_export.files import replacing
+
 
 def cache_directory() -> Path:
     """`$EQUI_EXPORT_CACHE`, or `equi_export` in the user's cache folder."""
@@ -39,6 +41,6 @@ def _usable(folder: Path) -> Path:
 
 def publish(path: Path, content: bytes) -> None:
     """Write an entry so that other processes see all of it or none."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
-        file.write(content)
-    os.replace(file.name, path)
+    with replacing(path) as scratch:
+        scratch.touch(mode=0o600)  # it is loaded as code, so the umask must not let others write to it
+        scratch.write_bytes(content)

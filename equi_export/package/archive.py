@@ -1,4 +1,4 @@
-"""The manifest's place in a .pt2, and writing one safely.
+"""Writing the manifest into a .pt2, and reading it back.
 
 Each field is an entry `equi_export.<field>` of AOTInductor's own metadata, with a JSON value.
 So C++ reads it through `AOTIModelPackageLoader::get_metadata`, and Python through `zipfile`.
@@ -6,18 +6,15 @@ So C++ reads it through `AOTIModelPackageLoader::get_metadata`, and Python throu
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
-import os
-import secrets
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from equi_export.files import replacing
 from equi_export.package.errors import PackageError
 from equi_export.package.manifest import Manifest
 
@@ -26,19 +23,6 @@ FORMAT_VERSION = 1
 _PREFIX = "equi_export."
 _SEAL = b"equi_export crc32 %08x"
 _METADATA_SUFFIX = "wrapper_metadata.json"
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch file that takes the place of `path` only if the block succeeds."""
-    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        yield scratch
-        with scratch.open("rb") as written:
-            os.fsync(written.fileno())
-        os.replace(scratch, path)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def write_package(compiled: Path, manifest: Manifest, path: Path) -> Manifest:

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from equi_export.package.archive import read_manifest, replacing
+from equi_export.files import replacing
+from equi_export.package.archive import read_manifest
 from equi_export.package.errors import PackageError, explain_lack_of_memory
 from equi_export.package.forking import prepare_for_forks
 from equi_export.package.inputs import prepare_inputs
