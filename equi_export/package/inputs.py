@@ -15,8 +15,6 @@ from equi_export.package.extra_inputs import extra_inputs_of
 from equi_export.package.manifest import Manifest
 from equi_export.torch_private.core import pytree
 
-_INDEX_TYPES = (torch.int32, torch.int64)
-
 
 def named_leaves(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Every leaf of the arguments under a name such as `x` or `data['positions']`."""
@@ -73,7 +71,7 @@ def _conform(value: Any, field: Mapping[str, Any], device: torch.device, sizes: 
     name, shape, dtype = field["name"], field["shape"], getattr(torch, field["dtype"])
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.dtype != dtype and not (dtype == torch.int64 and value.dtype in _INDEX_TYPES):
+    if value.dtype != dtype and not (dtype == torch.int64 and value.dtype == torch.int32):
         raise TypeError(f"{name} must be {field['dtype']}, got {dtype_name(value.dtype)}")
     if value.device != device:
         raise ValueError(f"{name} is on {value.device}, but the package runs on {device}")
@@ -112,7 +110,7 @@ def check_values(manifest: Manifest, inputs: Sequence[Tensor]) -> None:
 
 
 def shortest_allowed_edge(manifest: Manifest) -> float:
-    """A GPU rounds a length in its own way, and must not find too short an edge that passed here."""
+    """In Å. A GPU rounds lengths differently, so it gets a margin: an edge that passes here must pass there too."""
     shortest = manifest["tables"]["shortest"] if manifest["tables"] else 0.0
     return shortest * (1 + 1e-5) if manifest["device"] == "cuda" else shortest
 

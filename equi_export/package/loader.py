@@ -20,7 +20,7 @@ from equi_export.package.forking import prepare_for_forks
 from equi_export.package.inputs import prepare_inputs
 from equi_export.package.isolation import RunFailure, run_isolated
 from equi_export.package.known_answer import known_inputs, wrong_output
-from equi_export.package.machine import check_machine, is_from_another_torch, on_device, refusal
+from equi_export.package.machine import is_from_another_torch, mismatch, on_device, refusal
 from equi_export.package.manifest import Manifest
 from equi_export.package.runners import runner_for
 from equi_export.torch_private.core import pytree
@@ -35,9 +35,9 @@ class Package:
         self.path, self.manifest = path, manifest
         self.device = device if device.type == "cuda" else torch.device(device.type)
         prepare_for_forks()
-        self._runner = runner_for(self, path, self.device)
-        self._is_temporary = False  # its file goes when it does
-        # The runner waits for its turn while it holds the GIL, which the running call may need back.
+        self._runner = runner_for(self, path, manifest, self.device)
+        self._is_temporary = False  # if so, its file is removed when it is dropped
+        # Threads must wait here. Inside the runner they would wait with the GIL, which the running call may need.
         self._turn = threading.Lock()
         self._output_structure = pytree.treespec_loads(self._runner.get_call_spec()[1])
 
@@ -85,7 +85,7 @@ class Package:
         return f"Package({str(self.path)!r}, {self.manifest['dtype']} on {self.device})"
 
 
-# The workers of a pool may send back the same package thousands of times.
+# The workers of a pool may send back the same package thousands of times, and it is loaded only once.
 _UNPICKLED: weakref.WeakValueDictionary[tuple[str, str], Package] = weakref.WeakValueDictionary()
 
 
@@ -115,21 +115,26 @@ def load(path: str | os.PathLike[str], device: torch.device | str | None = None)
     path = Path(path).expanduser().absolute()
     manifest = read_manifest(path)
     device = torch.device(manifest["device"] if device is None else device)
-    check_machine(path, manifest, device)
-    if is_from_another_torch(manifest):
-        versions = f"was built with torch {manifest['torch']}, and under this torch {torch.__version__} it"
-        try:
-            [outputs] = run_isolated(path, device, [known_inputs(manifest, device)])
-        except RunFailure as failure:
-            raise refusal(path, manifest, device, f"{versions} {failure}") from None
-        if fault := wrong_output(manifest, outputs):
-            raise refusal(path, manifest, device, f"{versions} {fault}")
+    # Native code for another machine or another torch could crash this process, so both are checked before it loads.
+    if fault := mismatch(manifest, device) or _fault_under_this_torch(path, manifest, device):
+        raise refusal(path, manifest, device, fault)
     package = Package(path, manifest, device)
     if "known_answer" in manifest:
         outputs = package._run(known_inputs(manifest, package.device))
         if fault := wrong_output(manifest, outputs):
             raise refusal(path, manifest, device, fault)
     return package
+
+
+def _fault_under_this_torch(path: Path, manifest: Manifest, device: torch.device) -> str | None:
+    """Try the known answer of a package from another torch in a child process, and say what went wrong."""
+    if not is_from_another_torch(manifest):
+        return None
+    try:
+        fault = wrong_output(manifest, *run_isolated(path, device, [known_inputs(manifest, device)]))
+    except RunFailure as failure:
+        fault = str(failure)
+    return fault and f"was built with torch {manifest['torch']}, and under this torch {torch.__version__} it {fault}"
 
 
 def call_from_host(package: Package, inputs: Sequence[torch.Tensor], wanted: Sequence[str]) -> list[torch.Tensor]:

@@ -56,7 +56,7 @@ def full_precision() -> Iterator[None]:
     finally:
         torch.set_float32_matmul_precision(of_all)
         for one, precision in zip(backends, of_each):
-            one.fp32_precision = "none"  # which follows `torch.backends.fp32_precision`, as it may have before
+            one.fp32_precision = "none"  # "none" inherits torch's global setting, as the backend may have done
             if one.fp32_precision != precision:
                 one.fp32_precision = precision
 
@@ -65,29 +65,16 @@ def forbids_running(folder: str) -> bool:
     return bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)
 
 
-def _gpu_architecture(device: torch.device) -> str:
-    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-
-
 def requirements(device: torch.device, cpu_arch: str = "native") -> Manifest:
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     return {
         "torch": str(torch.__version__),
         "platform": f"{platform.system()}-{platform.machine()}",
         "cpu_arch": cpu_arch,
         "cpu_features": sorted(CPU_LEVELS.get(cpu_arch) or cpu_features()),
         "device": device.type,
-        "gpu_architecture": _gpu_architecture(device) if device.type == "cuda" else None,
+        "gpu_architecture": "sm_{}{}".format(*capability) if capability else None,
     }
-
-
-def check_machine(path: Path, manifest: Manifest, device: torch.device) -> None:
-    """Native code for another machine would crash the process, so it is refused before it is loaded."""
-    if mismatch := _mismatch(manifest, device):
-        raise refusal(path, manifest, device, mismatch)
-
-
-def refusal(path: Path, manifest: Manifest, device: torch.device, cause: str) -> PackageError:
-    return PackageError(f"{path} {cause}. Build it again on this machine: {_rebuild_command(path, manifest, device)}")
 
 
 def _release(version: str) -> list[int]:
@@ -98,7 +85,8 @@ def is_from_another_torch(manifest: Manifest) -> bool:
     return _release(manifest["torch"]) != _release(torch.__version__)
 
 
-def _rebuild_command(path: Path, manifest: Manifest, device: torch.device) -> str:
+def refusal(path: Path, manifest: Manifest, device: torch.device, cause: str) -> PackageError:
+    """Return the error for a package that cannot run here, with the command that builds it again."""
     words = ["equi-export", "compile", "MODEL", "-o", path.name, "--device", device.type, "--dtype", manifest["dtype"]]
     if head := manifest.get("head"):
         words += ["--head", head]
@@ -106,10 +94,11 @@ def _rebuild_command(path: Path, manifest: Manifest, device: torch.device) -> st
         words += ["--outputs", ",".join(outputs)]
     if tables := manifest.get("tables"):
         words += ["--tabulate", *(["--elements", ",".join(map(str, manifest["elements"]))] * (tables["pairs"] > 1))]
-    return shlex.join(words)
+    return PackageError(f"{path} {cause}. Build it again on this machine: {shlex.join(words)}")
 
 
-def _mismatch(manifest: Manifest, device: torch.device) -> str | None:
+def mismatch(manifest: Manifest, device: torch.device) -> str | None:
+    """Say what this machine lacks, in words that complete "the package ...". None: it lacks nothing."""
     if manifest["device"] != device.type:
         return f"was built for {manifest['device']}, not {device.type}"
     if device.type == "cuda" and not torch.cuda.is_available():

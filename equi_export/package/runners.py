@@ -18,39 +18,36 @@ from equi_export.package.machine import on_device
 from equi_export.package.manifest import Manifest
 from equi_export.torch_private.core import package_runner, real_tensors
 
-# An arena shrinks once it has seen a whole period of small calls, and a period is 16.
+# An arena counts its calls in periods of 16, and shrinks after a period in which all were small.
 _CALLS_TO_SHRINK = 33
 _IDLE: dict[str, list[Any]] = defaultdict(list)
 
 
-def runner_for(owner: Any, path: Path, device: torch.device) -> Any:
-    """Return a runner that is `owner`'s alone for as long as that lives. `owner.manifest` describes the package."""
+def runner_for(owner: object, path: Path, manifest: Manifest, device: torch.device) -> Any:
+    """Return a runner that is `owner`'s alone for as long as that lives."""
     if device.type == "cuda":  # a GPU's memory is freed with the runner
         with on_device(device):  # the loader would leave its GPU as the current one
             return package_runner(str(path), device.index)
     try:
-        runner = _IDLE[owner.manifest.get("checksum", "")].pop()
+        runner = _IDLE[manifest.get("checksum", "")].pop()
     except IndexError:
         runner = package_runner(str(path), -1)
-    weakref.finalize(owner, _retire, runner, owner.manifest).atexit = False
+    weakref.finalize(owner, _retire, runner, manifest).atexit = False
     return runner
 
 
 def _retire(runner: Any, manifest: Manifest) -> None:
+    """Keep a runner for the next load, after empty calls have made it give back its working memory."""
     if "checksum" not in manifest:  # the export failed, perhaps because its code crashes
         return
     if manifest["kind"] == "potential":
         with real_tensors():  # the collector may run in the middle of a trace
-            nothing = [
-                torch.zeros([size if isinstance(size, int) else 0 for size in one["shape"]], **_kind(one["dtype"]))
-                for one in manifest["inputs"]
-            ]
+            nothing = []
+            for one in manifest["inputs"]:
+                shape = [size if isinstance(size, int) else 0 for size in one["shape"]]
+                nothing.append(torch.zeros(shape, dtype=getattr(torch, one["dtype"]), device="cpu"))
             with contextlib.suppress(RuntimeError):  # a user's own model may need an atom or an edge
                 for _ in range(_CALLS_TO_SHRINK):
                     runner.boxed_run(list(nothing))
     _IDLE[manifest["checksum"]].append(runner)
     ctypes.CDLL(None).malloc_trim(0)  # what outgrew the arena came from malloc, which would keep the pages
-
-
-def _kind(dtype: str) -> dict[str, Any]:
-    return {"dtype": getattr(torch, dtype), "device": "cpu"}

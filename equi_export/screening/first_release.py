@@ -1,4 +1,4 @@
-"""Whether an unfinished run of the first release can go on, or holds results for structures that it misread."""
+"""Whether an unfinished run of release 0.1.0 can go on, or holds results for structures that it misread."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from equi_export.screening.output import Progress
 from equi_export.screening.sources import SourceFrame
 from equi_export.structures.extras import extras_of
 
-# After a lone apostrophe in an XYZ comment, it saw no more keys.
+# That release saw no key that follows a lone apostrophe in an XYZ comment.
 _HIDDEN_KEYS = re.compile(r"\d+\n[^'\n]*'[^'\n]*=[^'\n]*\n")
 
 
 def is_read_as_before(manifest: Manifest, frames: Iterator[SourceFrame], progress: Progress) -> bool:
-    """Where that release misread a format, today's frames have other fingerprints, and so another digest."""
+    """Return whether today's readers give the finished frames the structures and inputs that they had then.
+
+    A frame of a format that was misread has another fingerprint today, so the digests differ.
+    """
     own_keys = [key for extra in extra_inputs_of(manifest) for key in (extra.name, extra.key)]
-    passed = Progress()
-    for source in itertools.islice(frames, progress.frames):
-        passed = passed.after(source)
-        if own_keys and not _has_same_inputs(manifest, source, own_keys):
-            return False
-    return passed.digest == progress.digest
+    if own_keys:
+        frames = itertools.takewhile(lambda source: _has_same_inputs(manifest, source, own_keys), frames)
+    return progress.matches(frames)
 
 
 def _has_same_inputs(manifest: Manifest, source: SourceFrame, own_keys: Sequence[str | None]) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,8 +15,8 @@ from equi_export.package.loader import Package
 from equi_export.screening.batches import Outcomes, labelled_batches
 from equi_export.screening.first_release import is_read_as_before
 from equi_export.screening.labels import Labelled
-from equi_export.screening.output import Output, PartialOutput, Progress
-from equi_export.screening.sources import SourceFrame, check_options, find_sources, source_frames
+from equi_export.screening.output import Output, PartialOutput
+from equi_export.screening.sources import check_options, find_sources, source_frames
 from equi_export.structures.charge_and_spin import CHARGE, SPIN, Quantity, quantity_of
 
 
@@ -58,7 +57,11 @@ def label_files(package: Package, inputs: Sequence[str], output_name: Path, opti
             partial = None
     with contextlib.closing(partial or output.start(job)) as partial, _saying_what_is_kept(partial):
         frames = source_frames(sources, options.kind, options.types, _notify)
-        _pass_finished_frames(frames, partial)
+        if not partial.progress.matches(frames):  # later frames may have been mended or added since the run stopped
+            raise ValueError(
+                f"the first {partial.progress.frames} frames, or the names of their files, are not those of the "
+                "unfinished run. Leave out --resume to start again"
+            )
         unused = {CHARGE, SPIN}.difference(map(quantity_of, extra_inputs_of(package.manifest)))
         # In a log file, each refresh of the bar is one more line.
         interval = 0.2 if sys.stderr.isatty() else 30
@@ -93,7 +96,7 @@ def _record(outcomes: Outcomes, partial: PartialOutput, keep_going: bool) -> Non
 
 
 def _report_unused(quantities: set[Quantity], outcomes: Outcomes) -> set[Quantity]:
-    """Tell of a charge or a spin that a frame states and the model has no input for. Returns those told of."""
+    """Warn of the first frame that states one of `quantities`, which the model ignores. Returns those it warned of."""
     told: set[Quantity] = set()
     for source, outcome in outcomes:
         for quantity in quantities - told:
@@ -101,18 +104,6 @@ def _report_unused(quantities: set[Quantity], outcomes: Outcomes) -> set[Quantit
                 _notify(f"{source} states a {quantity.name}, but the model has no input for one")
                 told.add(quantity)
     return told
-
-
-def _pass_finished_frames(frames: Iterator[SourceFrame], partial: PartialOutput) -> None:
-    """Frames after these may have been mended or added since the run stopped."""
-    passed = Progress()
-    for source in itertools.islice(frames, partial.progress.frames):
-        passed = passed.after(source)
-    if passed.digest != partial.progress.digest:
-        raise ValueError(
-            f"the first {partial.progress.frames} frames, or the names of their files, are not those of the "
-            "unfinished run. Leave out --resume to start again"
-        )
 
 
 @contextlib.contextmanager

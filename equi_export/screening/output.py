@@ -7,20 +7,21 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ase.io.formats import get_compression
 
+from equi_export.screening.earlier_results import check_only_results
 from equi_export.screening.labels import Labelled
 from equi_export.screening.readers.frame import file_fingerprint
-from equi_export.screening.replacing import holds_only_results
 from equi_export.screening.sources import SourceFrame
 from equi_export.screening.writers import output_suffix, writer_for
 
@@ -30,15 +31,19 @@ class Progress(NamedTuple):
 
     frames: int = 0
     skipped: int = 0
-    # Of the fingerprints of all those frames.
-    digest: str = ""
-    last: str = ""
+    digest: str = ""  # of the fingerprints of all those frames
+    last: str = ""  # names the last of them in a message
 
     def after(self, source: SourceFrame) -> Progress:
         text = f"{self.digest} {source} {source.frame.fingerprint}"
         digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
         last = str(source.path) if source.position is None else f"frame {source.position + 1} of {source.path}"
         return Progress(self.frames + 1, self.skipped, digest, last)
+
+    def matches(self, frames: Iterable[SourceFrame]) -> bool:
+        """Take as many `frames` as the run has done, and return whether they are the same ones."""
+        done = itertools.islice(frames, self.frames)
+        return functools.reduce(Progress.after, done, Progress()).digest == self.digest
 
 
 class Output:
@@ -47,7 +52,7 @@ class Output:
     def __init__(self, name: Path, force: bool) -> None:
         if name.exists() and not name.is_file():
             raise ValueError(f"{name} is not a regular file")
-        # As with `-o /dev/stdout >> log`, where the log would be replaced.
+        # With `-o /dev/stdout >> log`, the name leads to the log, and the results would replace it.
         if name.exists() and any(map(name.samefile, _inherited_streams())):
             raise ValueError(f"{name} is an open stream of this command, whose file would be replaced: name a file")
         self.suffix, self.path = output_suffix(name), name.resolve()
@@ -59,13 +64,9 @@ class Output:
 
     def check_replaceable(self) -> None:
         """Refuse to replace a file that holds anything but earlier results."""
-        if self._force or not self.path.exists() or (state := file_fingerprint(self.path)) == self._checked:
-            return
-        if not holds_only_results(self.path, self.suffix):
-            raise ValueError(
-                f"{self.path} holds data that `run` did not write: choose another name, or replace it with --force"
-            )
-        self._checked = state
+        if not self._force and self.path.exists() and (state := file_fingerprint(self.path)) != self._checked:
+            check_only_results(self.path, self.suffix)
+            self._checked = state
 
     def is_scratch(self, path: Path) -> bool:
         return bool(self._scratch_name.fullmatch(path.name)) and path.parent.samefile(self.path.parent)
@@ -115,7 +116,7 @@ class PartialOutput:
         self.progress, self.written, self._mark = Progress(), 0, None
         self._writer = writer_for(path, output.suffix)
         self._journal = _journal_of(path).open("a+b", buffering=0)
-        try:
+        try:  # on the journal itself, where filelock would leave one more file beside the user's results
             fcntl.flock(self._journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._journal.close()

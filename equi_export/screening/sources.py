@@ -16,7 +16,7 @@ from equi_export.screening.readers.formats import DATABASES, format_of, is_bundl
 from equi_export.screening.readers.frame import Frame, bad_frame
 from equi_export.screening.readers.text import read_lines
 
-# These say nothing about a frame, and would be the same for every later one.
+# Faults such as a full disk. They are not a frame's, and every later frame would meet them too.
 _MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EMFILE, errno.EIO)
 
 
@@ -62,8 +62,16 @@ def find_sources(arguments: Sequence[str], is_scratch: Callable[[Path], bool]) -
 def check_options(sources: Sequence[Source], kind: str | None, types: Sequence[int]) -> None:
     if kind is not None and not (kind in formats.ioformats and formats.ioformats[kind].can_read):
         raise ValueError(f"--format {kind}: ASE reads no such format. `ase info --formats` lists them")
-    if types and not any(_is_lammps(source.path, kind) for source in sources):
-        raise ValueError("--types names LAMMPS's atom types, but no input is a LAMMPS file that has them")
+    if not types:
+        return
+    unread = ""
+    for source in sources:
+        try:
+            if _is_lammps(source.path, kind or format_of(source.path) or ""):
+                return
+        except Exception as error:  # ASE's readers raise all kinds
+            unread = f". {source.path} cannot be read: {cause_of(error)}"
+    raise ValueError(f"--types names LAMMPS's atom types, but no input is a LAMMPS file that has them{unread}")
 
 
 def source_frames(
@@ -143,11 +151,7 @@ def _selected(
     return itertools.islice(frames, selection.start, selection.stop, selection.step)
 
 
-def _is_lammps(path: Path, kind: str | None) -> bool:
-    try:
-        kind = kind or format_of(path) or ""
-        if kind in ("xyz", "extxyz"):  # `dump xyz` writes each atom's type in the place of its symbol
-            return any(re.match(r"\s*\d+\s", line) for line in itertools.islice(read_lines(path), 2, 3))
-        return kind.startswith("lammps")
-    except Exception:  # the run itself reports a file that cannot be read
-        return False
+def _is_lammps(path: Path, kind: str) -> bool:
+    if kind in ("xyz", "extxyz"):  # `dump xyz` writes each atom's type in the place of its symbol
+        return any(re.match(r"\s*\d+\s", line) for line in itertools.islice(read_lines(path), 2, 3))
+    return kind.startswith("lammps")

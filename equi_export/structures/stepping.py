@@ -35,19 +35,16 @@ class GpuStepper:
             self.sent_build = self.neighbours.builds
         positions, cell = self._send(np.concatenate([atoms.positions, box])).split([count, 3])
 
-        # Edges in the skin stay in the list: the package ignores them, and counting the others would be a wait.
+        # Edges in the skin stay in the list: the package ignores them, and removing them would wait for the GPU.
         centres, neighbours = positions[self.pairs]
         vectors = torch.addmm(neighbours - centres, self.images, cell).to(getattr(torch, manifest["dtype"]))
         lengths = torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
         # The package's own assertion would end the CUDA context, so a short edge is hidden from it and refused below.
         harmless = vectors.masked_fill(lengths.double() < shortest_allowed_edge(manifest), manifest["cutoff"])
-        graph = {
-            "atomic_numbers": self.numbers,
-            "edge_index": self.pairs,
-            "edge_vectors": harmless,
-            "owned": self.owned,
-        }
-        outputs = self.package(*fields.inputs_from(*self.extras, **graph))
+        inputs = fields.inputs_from(
+            *self.extras, atomic_numbers=self.numbers, edge_index=self.pairs, edge_vectors=harmless, owned=self.owned
+        )
+        outputs = self.package(*inputs)
 
         shortest = lengths.min() if len(lengths) else lengths.new_full((), torch.inf)
         wanted = (outputs["energies"], outputs["forces"], outputs["virials"].sum(0, dtype=torch.float64), shortest)

@@ -1,6 +1,8 @@
 """What the tests of `equi-export run` share."""
 
+import contextlib
 import functools
+import resource
 import sys
 
 import ase.io
@@ -43,6 +45,17 @@ def run_text(run, tmp_path):
         return run(tmp_path / name, *options, **keywords)
 
     return run_text
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Writes past `size` fail part-way, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def charge_and_spin(atoms, keys=None):

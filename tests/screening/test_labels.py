@@ -209,6 +209,13 @@ def test_only_earlier_results_are_replaced_without_force(name, run, run_text, tm
     assert len(run(tmp_path / "in.xyz", "--force", output=name)) == 2
 
 
+@pytest.mark.parametrize(("name", "cause"), [("out.db", "not a database"), ("out.xyz.gz", "Not a gzipped file")])
+def test_an_output_that_cannot_be_read_is_kept_and_the_cause_is_named(name, cause, run_text, tmp_path):
+    (tmp_path / name).write_text("some notes of the user's own")
+    assert re.search(f"cannot be read as .*{cause}.*--force", run_text("in.xyz", WATER, output=name))
+    assert (tmp_path / name).read_text() == "some notes of the user's own"
+
+
 def test_results_with_every_kind_of_label_count_as_earlier_results(run, tmp_path):
     atoms = water()
     atoms.arrays["born"] = np.ones((3, 3, 3))

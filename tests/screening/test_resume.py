@@ -1,8 +1,6 @@
 """`equi-export run` after a kill, a full disk or a bad frame."""
 
-import contextlib
 import re
-import resource
 import shutil
 import signal
 import subprocess
@@ -16,7 +14,7 @@ import pytest
 from equi_export.screening import output
 from equi_export.screening.first_release import is_read_as_before
 from equi_export.screening.sources import Source, source_frames
-from tests.screening.running import COMMAND, CRYSTAL, ION_INPUTS, WATER, run
+from tests.screening.running import COMMAND, CRYSTAL, ION_INPUTS, WATER, files_limited_to, run
 from tests.support import ROOT, water
 from tests.workloads import perovskite
 
@@ -40,17 +38,6 @@ def contents(path):
         return [(row.id, row.source_index, row.energy, row.forces.tolist()) for row in rows]
     frames = ase.io.read(path, ":")
     return [(f.info["source_index"], str(f.symbols), f.get_potential_energy(), f.get_forces().tolist()) for f in frames]
-
-
-@contextlib.contextmanager
-def files_limited_to(size):
-    """Writes past `size` fail part-way, as on a full disk."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.mark.slow

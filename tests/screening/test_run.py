@@ -145,6 +145,10 @@ def test_bad_arguments_are_refused_and_leave_nothing(arguments, cause, run, tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["in.xyz"]
 
 
+def test_types_are_refused_with_the_cause_if_a_file_cannot_be_read(run_text):
+    assert re.search(r"in\.dump\.gz cannot be read: Not a gzipped", run_text("in.dump.gz", WATER, "--types", "O,H"))
+
+
 @pytest.mark.slow
 def test_keep_going_lists_each_bad_frame_and_writes_the_others(run, package_file, tmp_path):
     close = "2\n\nO 0 0 0\nH 0.1 0 0\n"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 import re
 import tempfile
@@ -9,7 +10,6 @@ from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
-import webencodings
 from ase.io.formats import open_with_compression
 
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
@@ -19,15 +19,11 @@ def read_lines(path: Path) -> Generator[str, None, None]:
     """The lines, without their ends. A byte that is not UTF-8 is kept as a surrogate: see `check_decoded`."""
     raw: Any
     with open_with_compression(str(path), "rb") as raw:
-        # read1 hands over what a cut-off archive still holds before it raises.
-        chunks, _ = webencodings.iter_decode(iter(lambda: raw.read1(1 << 16), b""), "utf-8", "surrogateescape")
-        line_ends, rest = io.IncrementalNewlineDecoder(None, translate=True), ""
-        for chunk in chunks:
-            # Pasted text has no-break spaces, and joined files have byte-order marks in the middle.
-            *lines, rest = (rest + line_ends.decode(chunk).replace("\xa0", " ").replace("\ufeff", "")).split("\n")
-            yield from lines
-        if rest:
-            yield rest
+        encoding = "utf-16" if raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+        with io.TextIOWrapper(raw, encoding, "surrogateescape") as text:
+            for line in text:
+                # Pasted text has no-break spaces, and joined files have byte-order marks in the middle.
+                yield line.removesuffix("\n").replace("\xa0", " ").replace("\ufeff", "")
 
 
 def check_decoded(text: str) -> None:
