@@ -42,6 +42,12 @@ class Model(ModelInterface):
             of a large system cannot show a small change, so the default is float64 for any package.
         neighbor_list_fn: One of torch-sim's neighbour lists.
         use_defaults: Give an input that the state lacks, such as the charge, its default. Otherwise that is an error.
+
+    Example:
+        >>> import torch_sim as ts
+        >>> model = Model("model.pt2")  # doctest: +SKIP
+        >>> model(model.state_of(structures))["energy"]  # doctest: +SKIP
+        >>> relaxed = ts.optimize(model.state_of(structures), model, optimizer=ts.Optimizer.lbfgs)  # doctest: +SKIP
     """
 
     def __init__(
@@ -65,8 +71,8 @@ class Model(ModelInterface):
     def state_of(self, structures: Atoms | Sequence[Atoms]) -> SimState:
         """Return a state that has each structure's charge, spin and other inputs, read as the ASE calculator does.
 
-        Example:
-            relaxed = ts.optimize(model.state_of(structures), model, optimizer=ts.Optimizer.lbfgs)
+        Args:
+            structures: One `ase.Atoms` or several. torch-sim's own conversion would drop their `info` and `arrays`.
         """
         batch = [structures] if isinstance(structures, Atoms) else list(structures)
         state = atoms_to_state(batch, self._device, self._dtype)
@@ -79,7 +85,12 @@ class Model(ModelInterface):
         return state
 
     def forward(self, state: SimState, **kwargs: Any) -> dict[str, Tensor]:
-        """A system whose cell has no volume gets a stress of zero, as torch-sim's interface asks."""
+        """Return `energy` and `stress` for each system, and `energies` and `forces` for each atom.
+
+        Args:
+            state: The batch. A system whose cell has no volume gets a stress of zero, as torch-sim's interface asks.
+            **kwargs: torch-sim's interface has them, and this model refuses any.
+        """
         if kwargs:
             raise TypeError(f"the model takes no argument {', '.join(kwargs)}")
         if state.n_systems > 1 and not is_local(self.package.manifest):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser("inspect", help="show a package's manifest without running its code")
     parser.set_defaults(run=_inspect)
     parser.add_argument("package", type=Path)

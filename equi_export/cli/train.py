@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     # No argument can start with a NUL, so this parser takes none for an option, and passes them all on.
     parser = commands.add_parser(
         "train", help="train or fine-tune a MACE, with mace_run_train's arguments", add_help=False, prefix_chars="\0"

@@ -7,11 +7,27 @@ _NO_MEMORY = re.compile(r"bad_alloc|(can't|could not) allocate memory|out of mem
 
 
 class ExportError(RuntimeError):
-    """A model could not be exported, or its package did not match it. No file was written."""
+    """A model could not be exported, or its package did not match it. No file was written.
+
+    Example:
+        >>> try:  # doctest: +SKIP
+        ...     equi_export.export(model, path="model.pt2")
+        ... except equi_export.ExportError as error:
+        ...     print(error)
+    """
 
 
 class PackageError(RuntimeError):
-    """A file is not a package that this machine can run."""
+    """A file is not a package that this machine can run.
+
+    It is damaged, or was built for another device, CPU or torch. The message says which, and how to mend it.
+
+    Example:
+        >>> try:  # doctest: +SKIP
+        ...     package = equi_export.load("model.pt2")
+        ... except equi_export.PackageError:
+        ...     package = equi_export.export(model, path="model.pt2")
+    """
 
 
 class OutOfMemory(MemoryError, RuntimeError):

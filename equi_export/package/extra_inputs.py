@@ -16,16 +16,23 @@ from equi_export.package.manifest import Manifest
 
 @dataclasses.dataclass(frozen=True)
 class Input:
-    """An input that an adapter takes by its name, as floats with a row for each atom.
+    """An input of a potential besides its structure, such as the total charge or an electric field.
+
+    An `Adapter` lists its inputs, and its `forward` gets each one by name, as floats with a row for each atom.
 
     Args:
-        name: An identifier.
+        name: That of the argument of `forward`, and the key in `atoms.info` or `atoms.arrays`.
         width: None for one number, which gives the shape [N]. Otherwise the shape is [N, width].
         per_atom: Whether it comes from `atoms.arrays`. Otherwise `atoms.info` has one value for the structure.
-        default: For a structure that has none. None: that is an error.
-        limits: The least and the greatest value that the model takes.
+        default: The value for a structure that gives none. None: such a structure is an error.
+        limits: The least and the greatest value that the model takes. The package refuses any other.
         integer: Whether it takes only whole numbers.
         key: Another name that it may have in `atoms.info` or `atoms.arrays`.
+
+    Example:
+        >>> from equi_export import Input
+        >>> Input("total_charge", default=0, limits=(-5, 5), integer=True, key="charge").requirement
+        'total_charge must be a whole number from -5 to 5'
     """
 
     name: str
@@ -64,7 +71,7 @@ class Input:
             raise ValueError(f"{self.requirement} for this model, got {float(values[~allowed][0]):g}")
 
     def made_up(self, atoms: int, variant: int) -> Tensor:
-        """Return allowed values in float64. Variant 0 has the usual value first, and others reach the limits."""
+        """Return allowed values for a test, in float64. Variant 0 starts with the default, 1 and 2 with the limits."""
         usual = self.default or 0.0
         low, high = self.limits or (usual - 1, usual + 2)
         choices = [min(max(usual, low), high), high, low, low + 0.6 * (high - low), low + 0.3 * (high - low)]

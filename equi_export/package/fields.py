@@ -17,7 +17,7 @@ class Field(NamedTuple):
     name: str
     shape: tuple[int | str, ...]  # with ATOMS or EDGES for the axis that has a row for each
     dtype: torch.dtype | None = None  # None: the package's float type
-    default: bool | None = None  # of every entry, if a front may leave it out
+    default: bool | None = None  # the value of every entry, if a caller may leave the input out
     names_atoms: bool = False  # its entries are positions among the atoms
     without_ghosts: bool = False  # a host that exchanges features gives rows for its own atoms alone
 
@@ -58,7 +58,7 @@ def inputs_from(*extras: Tensor, **given: Tensor) -> Inputs:
 
 
 def outputs_from(**given: Tensor) -> dict[str, Tensor]:
-    """Any extra outputs follow the usual ones, and have a row for each atom."""
+    """Return a package's results in their order. Extra ones come last, and have a row for each atom."""
     return {**{field.name: given[field.name] for field in OUTPUTS}, **given}
 
 

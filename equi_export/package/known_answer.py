@@ -10,7 +10,7 @@ from torch import Tensor
 from equi_export.package.errors import ExportError
 from equi_export.package.manifest import KnownAnswer, Manifest
 
-# Of an output's largest value. Another CPU, thread count or torch rounds in other ways.
+# Relative to an output's largest value. Another CPU, thread count or torch rounds in other ways.
 _TOLERANCES = {"float64": 1e-9, "float32": 5e-5}
 
 

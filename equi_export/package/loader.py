@@ -27,7 +27,21 @@ from equi_export.torch_private.core import pytree
 
 
 class Package:
-    """A compiled model. Call it as the model was called; its inputs are checked first."""
+    """A compiled model, from `export` or `load`. Call it as the model was called; its inputs are checked first.
+
+    A potential takes `atomic_numbers`, `edge_index`, `edge_vectors`, `owned` and then its extra inputs. It returns
+    a dict of `energies`, `forces`, `virials` and `edge_gradients`. Threads may share a package, and it can be pickled.
+
+    Attributes:
+        path: Its file. After an `export` with no path, that is a temporary one: keep it with `save`.
+        manifest: What it says about itself, such as its `cutoff`, `elements` and `inputs`.
+        device: Where it runs, and where its inputs must be.
+
+    Example:
+        >>> package = equi_export.export(model)  # doctest: +SKIP
+        >>> package(atomic_numbers, edge_index, edge_vectors, owned)["forces"]  # doctest: +SKIP
+        >>> package.save("model.pt2")  # doctest: +SKIP
+    """
 
     def __init__(self, path: Path, manifest: Manifest, device: torch.device) -> None:
         if device.type == "cuda" and device.index is None:
@@ -59,7 +73,11 @@ class Package:
         return pytree.tree_unflatten(leaves, self._output_structure)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Copy the package to `path`. A file already there stays whole if this fails."""
+        """Copy the package to a file.
+
+        Args:
+            path: The file, by convention a `.pt2`. One that is already there stays whole if the copy fails.
+        """
         with replacing(Path(path).expanduser()) as scratch:
             shutil.copyfile(self.path, scratch)
             if read_manifest(scratch) != self.manifest:
@@ -111,7 +129,22 @@ def _remove_folder(folder: Path, owner: int) -> None:
 
 
 def load(path: str | os.PathLike[str], device: torch.device | str | None = None) -> Package:
-    """Open a package made by `export`. It holds native code: load only what you trust."""
+    """Open a package made by `export`. It holds native code: load only what you trust.
+
+    Loading needs torch alone, and compiles nothing. A potential is tried on the small structure in its manifest.
+
+    Args:
+        path: The `.pt2` file.
+        device: Where it runs, such as `"cuda:1"`. None: the CPU or the current GPU, whichever it was built for.
+
+    Raises:
+        PackageError: The file is damaged, or this machine cannot run it.
+
+    Example:
+        >>> package = equi_export.load("model.pt2")  # doctest: +SKIP
+        >>> package.manifest["cutoff"]  # doctest: +SKIP
+        6.0
+    """
     path = Path(path).expanduser().absolute()
     manifest = read_manifest(path)
     device = torch.device(manifest["device"] if device is None else device)

@@ -16,7 +16,7 @@ import torch
 from equi_export.package.errors import PackageError
 from equi_export.package.manifest import Manifest, extra_outputs_of
 
-# The instruction sets that a compiler may use unasked, by their names in /proc/cpuinfo.
+# The instruction sets that -march=native lets a compiler use, by their names in /proc/cpuinfo.
 _INSTRUCTION_SETS = re.compile(r"avx.*|s?sse.*|fma4?|f16c|bmi\d|abm|popcnt|movbe|gfni|asimd.*|sve.*|bf16|i8mm|atomics")
 
 _V2 = ("popcnt", "sse", "sse2", "sse4_1", "sse4_2", "ssse3")

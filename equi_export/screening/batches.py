@@ -66,6 +66,7 @@ def _outcomes(package: Package, batch: Sequence[tuple[SourceFrame, Atoms | str]]
 
 
 def _results(package: Package, graphs: Sequence[AtomsGraph]) -> list[Labelled | str]:
+    """A batch that fails is halved, again and again, until the frames at fault stand alone."""
     if not graphs:
         return []
     try:
@@ -75,6 +76,6 @@ def _results(package: Package, graphs: Sequence[AtomsGraph]) -> list[Labelled | 
     except (ValueError, RuntimeError) as error:
         if len(graphs) == 1:
             return [str(error)]
-        half = len(graphs) // 2  # to find the frames at fault
+        half = len(graphs) // 2
         return _results(package, graphs[:half]) + _results(package, graphs[half:])
     return [Labelled(graph.atoms, one) for graph, one in zip(graphs, results)]

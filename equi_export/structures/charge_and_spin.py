@@ -1,6 +1,7 @@
 """The many ways in which a structure states its total charge and its spin multiplicity.
 
-A statement that has one meaning is used. Any other is refused by its key, since the default would be a guess.
+A certain statement, such as charge=-1, is used. A doubtful one, such as q=-1, is an error that names its key:
+ignoring it could turn an ion into a neutral molecule.
 """
 
 from __future__ import annotations
@@ -40,10 +41,14 @@ class Quantity:
     def stated(
         self, atoms: Atoms, given: Mapping[str, Any], key: str, strictly: bool, default: float | None
     ) -> dict[str, Any]:
-        """`given`, which is what `atoms.info` has under the model's own keys, with the other certain statements.
+        """Return each certain statement of the quantity, by its key. Raises ValueError if all are doubtful.
 
-        Raises ValueError if there are only doubtful ones, and asks for `key`. If the user named that key
-        (`strictly`), or the model's `default` is not the usual one, all other statements are doubtful.
+        Args:
+            atoms: The structure.
+            given: What `atoms.info` has under the model's own keys, which is always certain.
+            key: The key that an error tells the user to set.
+            strictly: The user chose `key`, so any other statement is doubtful.
+            default: The model's. If it is not the usual value, the model counts in another way, and the same holds.
         """
         if flags := [name for name, value in given.items() if isinstance(value, (bool, np.bool_))]:
             raise ValueError(f"atoms.info[{flags[0]!r}] must be a number")

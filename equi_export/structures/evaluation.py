@@ -44,7 +44,7 @@ def graph_of(
 
 
 def evaluate(package: Package, graphs: Sequence[AtomsGraph], extras: Sequence[str] = ()) -> list[dict[str, Any]]:
-    """A batch is just one larger graph, unless the model would let its structures affect each other.
+    """Return each structure's results. They share one call, unless the model would let them affect each other.
 
     `extras` names further results: the package's extra outputs, or `virials` for those of each atom.
     """

@@ -1,4 +1,4 @@
-"""Refusing a geometry that is no matter, before a neighbour search would take for ever on it or count wrongly."""
+"""Refusing an impossible geometry, on which a neighbour search would take for ever or count wrongly."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ase.geometry import minkowski_reduce
 MAX_DENSITY = 10.0
 # In Å. The shortest lattice vector, and the largest coordinate.
 MIN_PERIOD, MAX_COORDINATE = 0.25, 1e7
-# In Å. Along an open direction, a structure counts as this much thicker than its atoms are apart.
+# In Å. Along an open direction, a structure counts as this much thicker than the span of its atoms.
 _ATOM_SIZE = 0.6
 
 
@@ -24,7 +24,7 @@ def volume_of(cell: np.ndarray) -> float:
 
 
 def checked_box(positions: np.ndarray, cell: np.ndarray, periodic: Sequence[bool]) -> np.ndarray:
-    """Return the cell to search in. What `cell` holds along an open direction is beside the point."""
+    """Return the cell to search in. What `cell` holds along an open direction is ignored."""
     corners = [*positions.min(0).tolist(), *positions.max(0).tolist()] if len(positions) else [0.0] * 6
     if not all(abs(x) <= MAX_COORDINATE for x in corners):
         finite = np.isfinite(positions).all(1)

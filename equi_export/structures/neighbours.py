@@ -14,7 +14,7 @@ def edges_once(atoms: Atoms, cutoff: float, dtype: str) -> tuple[np.ndarray, np.
     box = _checked_box(atoms)
     if not len(atoms):
         return np.zeros((2, 0), np.int64), np.zeros((0, 3), dtype)
-    search = _search(atoms, cutoff)  # which owns the arrays below
+    search = _search(atoms, cutoff)  # it must stay alive, because the arrays below are views of its memory
     pairs, vectors = search.compute(atoms.positions, box, atoms.pbc, "PD", copy=False)
     if not (squares := np.square(vectors) @ np.ones(3)).all():
         raise _same_position(*pairs[squares.argmin()])

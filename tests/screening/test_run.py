@@ -145,8 +145,9 @@ def test_bad_arguments_are_refused_and_leave_nothing(arguments, cause, run, tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["in.xyz"]
 
 
-def test_types_are_refused_with_the_cause_if_a_file_cannot_be_read(run_text):
-    assert re.search(r"in\.dump\.gz cannot be read: Not a gzipped", run_text("in.dump.gz", WATER, "--types", "O,H"))
+def test_types_are_refused_with_the_cause_if_a_file_cannot_be_read(run, tmp_path):
+    (tmp_path / "in.dump.gz").write_text(WATER)
+    assert "in.dump.gz cannot be read: Not a gzipped" in run(tmp_path / "in.dump.gz", "--types", "O,H")
 
 
 @pytest.mark.slow

@@ -20,13 +20,13 @@ _PAGE_ROWS = 1000
 def database_frames(path: Path, kind: str) -> Iterator[Frame]:
     for row in _rows(_connect(path, kind)):
         origin = {"source_row": row.id, "source_unique_id": row.unique_id}
-        # The first release lost the values of these keys, so its results for such a row do not count as done.
+        # Release 0.1.0 lost these keys' values. Naming them in the fingerprint makes --resume start such a run again.
         hidden = [key for key in row.key_value_pairs if is_hidden_key(key)]
         yield Frame(partial(_parse, row), " ".join([row.unique_id, str(row.get("mtime")), *hidden]), origin)
 
 
 def is_hidden_key(key: str) -> bool:
-    """Whether a row answers for this key with a value of its own, as it does for `charge`, `mass` and `volume`."""
+    """Whether a property of ASE's rows hides a key of this name, as `charge`, `mass` and `volume` do."""
     return hasattr(AtomsRow, key)
 
 

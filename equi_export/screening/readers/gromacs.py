@@ -79,7 +79,7 @@ def _parse_g96(rows: list[str]) -> Atoms:
     if "END" not in rows:
         raise ValueError("its POSITION block has no END: the file is cut off")
     table = [row.split() for row in rows[1 : rows.index("END")]]
-    # ASE fails on a name that it cannot make an element of, so it is shown none.
+    # ASE fails on a name that it cannot make an element of, so it gets X for every name.
     nameless = [" ".join(["1", "X", "X", "1", *words[-3:]]) for words in table]
     atoms = read_gromos(io.StringIO("\n".join(["POSITION", *nameless, *rows[rows.index("END") :]])))
     for name, column, kind in (("residuenumbers", 0, int), ("residuenames", 1, str), ("atomtypes", 2, str)):

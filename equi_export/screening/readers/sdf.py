@@ -69,8 +69,8 @@ def _check_atoms(molecule: Any) -> None:
         name = f"atom {site.GetIdx() + 1}"
         if not site.GetAtomicNum():
             raise ValueError(f"{site.GetSymbol()!r} is not an element ({name})")
-        # A file with no bonds, as ASE writes it, says nothing of valences. One that leaves hydrogens out lists none
-        # on such an atom.
+        # A file with no bonds, as ASE writes it, says nothing of valences. An atom that has some hydrogens listed
+        # is taken to have them all.
         is_bare = all(neighbour.GetAtomicNum() != 1 for neighbour in site.GetNeighbors())
         if molecule.GetNumBonds() and site.GetSymbol() in _NON_METALS and site.GetTotalNumHs() and is_bare:
             raise ValueError(

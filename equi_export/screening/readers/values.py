@@ -11,7 +11,7 @@ _INTEGER = re.compile(r"[-+]?\d+", re.ASCII)
 _REAL = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.ASCII | re.IGNORECASE)
 # Identifiers that a number would not give back: 00123, one too long for 64 bits, or a PDB code such as 1E10.
 _DIGITS_AS_NAME = re.compile(r"0\d+|\d{19,}|(?=.{4})\d+[eE]\d+")
-# Holds the spelling of each value whose label is not spelled so, as in version=1.10.
+# The label that keeps the input's spelling of a value that we write otherwise: version=1.10 becomes the number 1.1.
 AS_WRITTEN = "as_written"
 
 

@@ -73,10 +73,10 @@ def _parse(text: str, rows: list[str], types: Sequence[int]) -> Atoms:
         check_decoded(text)
     count, comment, body = text.split("\n", 2)
     labels = _parse_comment(rows, comment.strip(), body.splitlines()[len(rows) :] if "\nVEC" in body else [])
-    # ASE is shown no labels: it would put them in a calculator, with a slow copy of the atoms.
+    # ASE does not get the labels: it would put them in a calculator, with a slow copy of the atoms.
     structure = {key: labels.pop(key) for key in _FORMS if key in labels}
     columns = structure["Properties"].replace(":forces:", f":{_FORCES}:")
-    # It is shown no names either, unless another column has the atomic numbers, since it takes only plain symbols.
+    # ASE takes only plain symbols, so their column is renamed and read here, unless another has the atomic numbers.
     has_numbers = re.search(r"(^|:)(Z|numbers):I:", columns)
     structure["Properties"] = columns if has_numbers else re.sub(r"(species|symbols):[SI]:1", f"{_NAMES}:S:1", columns)
     table = "\n".join([count, "-", *rows, ""])
@@ -98,7 +98,7 @@ def _name_elements(atoms: Atoms, names: list[str], comment: str, types: Sequence
         atoms.numbers[:] = [atomic_numbers[symbol] for symbol in symbols]
     elif all(name.isdecimal() for name in names):
         numbers = np.array(names, int)
-        # Types count from 1. So do the atomic numbers of a hydrogen molecule, but hardly any others.
+        # LAMMPS's types run from 1 with no gap. Atomic numbers hardly ever do, except in a hydrogen molecule.
         is_from_one = numbers.max() == len(set(names)) and (numbers.max() > 1 or atoms.pbc.any())
         if types or is_from_one or "timestep" in comment.lower():
             atoms.arrays["type"] = numbers
