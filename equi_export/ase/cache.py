@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import filelock
 import torch
@@ -21,6 +21,8 @@ from equi_export.package.loader import Package, load_potential
 from equi_export.package.machine import requirements
 from equi_export.potentials.hashing import fingerprint
 from equi_export.potentials.model_files import is_name, load_model
+
+Progress = Callable[[str], object] | bool | None
 
 
 class Options(NamedTuple):
@@ -34,7 +36,7 @@ class Options(NamedTuple):
     tabulate: bool | None
 
 
-def cached_package(source: Path | torch.nn.Module, options: Options, progress: Any) -> Package:
+def cached_package(source: Path | torch.nn.Module, options: Options, progress: Progress) -> Package:
     """Export `source` unless that has been done. Processes that start together wait for the first."""
     if not isinstance(source, Path | torch.nn.Module):
         raise TypeError(f"expected a package, a model, a file or a name, got {type(source).__name__}")
@@ -49,34 +51,37 @@ def cached_package(source: Path | torch.nn.Module, options: Options, progress: A
 
     # The file is read once, because a running training may replace it at any time.
     content = None if is_name(source) else source.read_bytes()
-    plain = _entry(str(source) if content is None else hashlib.sha256(content).hexdigest(), setting)
+    by_file = _entry(str(source) if content is None else hashlib.sha256(content).hexdigest(), setting)
     # Opening the model means importing its library, which takes longer than all the rest of a start.
-    if not _may_have_patches() and (package := _opened(plain, device)) is not None:
+    if not _may_have_patches() and (package := _opened(by_file, device)) is not None:
         return package
     # A NequIP's checkpoint does not hold its model. It names code, and perhaps other files, that build it.
     is_whole = source.suffix != ".ckpt"
-    return _package_of(load_model(source, content), plain if is_whole else None, setting, options, progress)
+    return _package_of(load_model(source, content), by_file if is_whole else None, setting, options, progress)
 
 
-def _package_of(model: torch.nn.Module, plain: Path | None, setting: Any, options: Options, progress: Any) -> Package:
-    """`plain` is the entry for the model's file. It is only for a model that has none of the user's code."""
+def _package_of(
+    model: torch.nn.Module, by_file: Path | None, setting: object, options: Options, progress: Progress
+) -> Package:
+    """`by_file` is the entry under the hash of the model's file. That hash does not cover any code of the user's."""
     from equi_export.compiler.verification.recheck import gives_known_answer
     from equi_export.potentials.families import adapter_for
 
     if (family := adapter_for(model)) is None:
         raise ValueError(f"{type(model).__name__} is not a known potential: it needs an equi_export.Adapter")
     code = user_code_digest(model, family)
-    path = plain if plain and code is None else _entry(fingerprint(model), code, setting)
+    path = by_file if by_file and code is None else _entry(fingerprint(model), code, setting)
 
     def usable() -> Package | None:
         package = _opened(path, options.device)
         # No hash sees all that a user's code depends on, such as a file that it reads.
-        return package if package and (path == plain or gives_known_answer(model, package.manifest)) else None
+        return package if package and (path == by_file or gives_known_answer(model, package.manifest)) else None
 
     return _once(path, usable, lambda: _export(model, family, path, options, progress))
 
 
 def _once(path: Path, usable: Callable[[], Package | None], export: Callable[[], Package]) -> Package:
+    """Export under a lock, unless the entry is usable or another process has written it while we waited."""
     stale = _stamp(path)
     if (package := usable()) is not None:
         return package
@@ -84,7 +89,7 @@ def _once(path: Path, usable: Callable[[], Package | None], export: Callable[[],
         return (usable() if _stamp(path) != stale else None) or export()
 
 
-def _entry(*key: Any) -> Path:
+def _entry(*key: object) -> Path:
     (folder := cache_directory() / "packages").mkdir(exist_ok=True)
     return folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.pt2"
 
@@ -133,7 +138,7 @@ def _opened(path: Path, device: torch.device | str | None) -> Package | None:
         return None
 
 
-def _export(model: torch.nn.Module, family: type, path: Path, options: Options, progress: Any) -> Package:
+def _export(model: torch.nn.Module, family: type, path: Path, options: Options, progress: Progress) -> Package:
     from equi_export import export
     from equi_export.potentials.mace import MaceAdapter
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ase.outputs import Properties, all_outputs
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from equi_export.ase import committee, hessian
-from equi_export.ase.cache import Options
+from equi_export.ase.cache import Options, Progress
 from equi_export.ase.dispersion import Dispersion
 from equi_export.ase.element_table import ElementTable
 from equi_export.ase.keywords import check_distance, sort_keywords
@@ -56,7 +56,7 @@ class Calculator(calculator.Calculator):
         tabulate: bool | None = None,
         dispersion: bool = False,
         compute_atomic_stresses: bool = False,
-        progress: Callable[[str], object] | bool | None = True,
+        progress: Progress = True,
         **kwargs: Any,
     ) -> None:
         check_flags(dispersion=dispersion, compute_atomic_stresses=compute_atomic_stresses)
@@ -133,7 +133,7 @@ class Calculator(calculator.Calculator):
         return {}
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
-        # ASE compares within `tol`, which takes as long as the neighbour list of a molecule.
+        # ASE's comparison within `tol` is slow, so it gets only the properties that are not exactly equal.
         unchanged = [] if self.atoms is None else _equal_properties(self.atoms, atoms)
         changes = calculator.compare_atoms(self.atoms, atoms, tol, {*unchanged, *self.ignored_changes})
         return changes or ["info"] * (not all(map(np.array_equal, self._extras, self._extras_of(atoms))))
@@ -149,10 +149,8 @@ class Calculator(calculator.Calculator):
     ) -> None:
         super().calculate(atoms, properties, system_changes)
         self.results = {}  # or a failure would leave the last structure's results as this one's
-        atoms, asked = (
-            self._given_or_last(None),
-            {"virials" if name == "stresses" else name for name in properties or ()},
-        )
+        atoms = self._given_or_last(None)
+        asked = {"virials" if name == "stresses" else name for name in properties or ()}
         extras = {*self._always, *asked.intersection(["virials", *extra_outputs_of(self.package.manifest)])}
         self._extras = self._extras_of(atoms)
         members = [member.results(atoms, sorted(extras)) for member in self._members]
@@ -173,11 +171,7 @@ class Calculator(calculator.Calculator):
     def get_hessian(self, atoms: Atoms | None = None) -> Any:
         """Return the energy's second derivatives, as [3 * atoms, atoms, 3] in eV/Å². A committee gives a list."""
         atoms, steps = self._given_or_last(atoms), [hessian.step_for(one.manifest) for one in self.packages]
-        added: Any = 0.0
-        if d3 := self._dispersion:
-            added = hessian.hessian(
-                lambda batch: np.array([d3.results(one)["forces"] for one in batch]), atoms, steps[0]
-            )
+        added = hessian.hessian(self._dispersion.forces, atoms, steps[0]) if self._dispersion else 0.0
         found = [hessian.hessian(member.forces, atoms, step) + added for member, step in zip(self._members, steps)]
         return found if len(found) > 1 else found[0]
 

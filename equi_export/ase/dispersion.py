@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,3 +42,6 @@ class Dispersion:
         with torch.inference_mode(False), torch.enable_grad(), full_precision():
             self.calculator.calculate(atoms, ["forces"])
         return {name: np.asarray(value, dtype=np.float64)[()] for name, value in self.calculator.results.items()}
+
+    def forces(self, batch: Sequence[Atoms]) -> np.ndarray:
+        return np.array([self.results(atoms)["forces"] for atoms in batch])

@@ -69,10 +69,8 @@ def sort_keywords(package: Any, head: str | None, given: dict[str, Any], with_di
         warnings.warn(f"without dispersion=True, {', '.join(settings)} has no effect", stacklevel=3)
     if idle := [name for name in _WITHOUT_EFFECT if given.pop(name, None)]:
         warnings.warn(f"{', '.join(idle)} has no effect: a package is compiled, with its own kernels", stacklevel=3)
-    with_stress, of_ase = (
-        given.pop("compute_stress", True),
-        {name: given.pop(name) for name in _OF_ASE if name in given},
-    )
+    with_stress = given.pop("compute_stress", True)
+    of_ase = {name: given.pop(name) for name in _OF_ASE if name in given}
     if given:
         raise TypeError(f"Calculator has no keyword {', '.join(given)}")
     return Keywords(sources[0], head, keys, settings, with_stress, of_ase)

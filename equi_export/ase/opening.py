@@ -7,13 +7,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from equi_export.ase.cache import Options, cached_package
+from equi_export.ase.cache import Options, Progress, cached_package
 from equi_export.package.loader import Package, load_potential
 from equi_export.package.manifest import extra_outputs_of
 from equi_export.potentials.sources import contents_of
 
 
-def open_packages(source: Any, options: Options, progress: Any) -> tuple[list[Package], dict[str, str]]:
+def open_packages(source: Any, options: Options, progress: Progress) -> tuple[list[Package], dict[str, str]]:
     """Also returns the places of the extra inputs, if `source` is another library's calculator that names them."""
     keys: dict[str, str] = {}
     if (contents := contents_of(source, options.head)) is not None:
@@ -28,7 +28,7 @@ def open_packages(source: Any, options: Options, progress: Any) -> tuple[list[Pa
     return [_package(member, options, progress) for member in members], keys
 
 
-def _package(source: Any, options: Options, progress: Any) -> Package:
+def _package(source: Any, options: Options, progress: Progress) -> Package:
     if isinstance(source, str | os.PathLike):
         source = Path(source).expanduser()
     if not isinstance(source, Package) and not (isinstance(source, Path) and source.suffix == ".pt2"):

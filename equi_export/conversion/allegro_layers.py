@@ -39,13 +39,9 @@ class Contracter(torch.nn.Module):
         if source.w3j_is_ij_diagonal:
             couplings = torch.diag_embed(couplings.reshape(-1, first, out).mT, dim1=1, dim2=2)
         factors = [Segment(0, 0, "iu", (first, self.mul)), Segment(1, 0, "ju", (second, self.mul))]
+        output = Segment(0, 0, "ku", (out, self.mul))
         paths = [
-            (
-                "ijk",
-                one,
-                [*factors, Segment(2, path * self.mul, "u", (self.mul,))],
-                Segment(0, 0, "ku", (out, self.mul)),
-            )
+            ("ijk", one, [*factors, Segment(2, path * self.mul, "u", (self.mul,))], output)
             for path, one in enumerate(couplings.reshape(-1, first, second, out).numpy())
         ]
         sizes = [first * self.mul, second * self.mul, self.num_paths * self.mul]
@@ -98,7 +94,7 @@ class Layers(torch.nn.Module):
         self.keys = (source.tensor_basis_in_field, source.tensor_features_in_field, source.scalar_in_field)
         self.result_key = source.scalar_out_field
 
-    def forward(self, data: Any) -> Any:
+    def forward(self, data: dict[str, Tensor]) -> dict[str, Tensor]:
         harmonics, tensors, embedding = (data[key] for key in self.keys)
         centres, atoms = data["edge_index"][0], data["atom_types"].shape[0]
         projected, scalars = self.first_layer_env_embed_projection(embedding), []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch.func import functional_call
@@ -17,7 +16,7 @@ from equi_export.torch_private.core import pytree
 _ROWS = 3
 
 
-def compare(replacement: Callable[[], Any], source: Callable[[], Any], device: torch.device) -> str | None:
+def compare(replacement: Callable[[], object], source: Callable[[], object], device: torch.device) -> str | None:
     """Return None if the two calls agree, or the reason why they could not be compared.
 
     Raises:
@@ -49,7 +48,7 @@ def compare_layers(layer: torch.nn.Module, source: torch.nn.Module, device: torc
     zeros = {name: x for name, x in source.named_parameters() if not x.is_meta and not x.any()}
     weights = {name: torch.randn(x.shape).to(x) for name, x in zeros.items()}
 
-    def call(module: torch.nn.Module) -> Any:
+    def call(module: torch.nn.Module) -> object:
         return functional_call(module, weights, args, kwargs) if weights else module(*args, **kwargs)
 
     return compare(lambda: call(layer), lambda: call(source), device)
@@ -67,7 +66,7 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
             one.training = training
 
 
-def _agree(ours: Any, theirs: Any) -> bool:
+def _agree(ours: torch.Tensor | None, theirs: torch.Tensor | None) -> bool:
     if ours is None or theirs is None:
         return ours is theirs
     tolerance = max(1e-4, 8 * torch.finfo(theirs.dtype).eps) * (theirs.abs().max().item() if theirs.numel() else 0)

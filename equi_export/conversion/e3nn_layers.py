@@ -20,8 +20,8 @@ from equi_export.nn.evaluator import Evaluator
 from equi_export.nn.transpose import TransposeSegments
 from equi_export.polynomial.paths import PathSum, Segment
 
-# The modes of the weights and of the three operands, by connection mode. The last two modes see
-# their inputs' channels gathered in pairs, which makes them the two before.
+# For each connection mode, the einsum subscripts of the weights and of the three operands. The two with "<" first
+# gather their inputs' channels in pairs, and are then the same as "uuu" and "uuw".
 _MODES = {
     "uvw": ("uvw", "u", "v", "w"),
     "uvu": ("uv", "u", "v", "u"),
@@ -48,9 +48,10 @@ def _as_rows(tensors: Sequence[Tensor]) -> tuple[list[Tensor], tuple[int, ...]]:
 class _StandIn(torch.nn.Module):
     def _adopt(self, source: torch.nn.Module, *names: str) -> None:
         """Share these attributes with `source`; `convert` then copies the result as a whole."""
+        buffers = dict(source.named_buffers(recurse=False, remove_duplicate=False))
         for name in names:
-            if name in source._buffers:
-                self.register_buffer(name, source._buffers[name])
+            if name in buffers:
+                self.register_buffer(name, buffers[name])
             else:
                 setattr(self, name, getattr(source, name))
 

@@ -40,30 +40,26 @@ class _Graph:
 
 class Fusion(NamedTuple):
     block: torch.nn.Module  # with its convolution fused
-    trial: Callable[[Any, Any, _Graph], Any]  # (the block before or after, the block before, a graph) -> its result
+    trial: Callable[[Any, Any, _Graph], object]  # runs a block, fused or not, on input that fits the unfused one
 
 
 def fusion_of(block: Any) -> Fusion | None:
     """For a block whose product is already ours, the same block with its convolution fused. Otherwise None."""
-    library, name = forward_owner(block)
-    if library == "mace" and name.startswith("RealAgnostic") and not hasattr(block, "conv_fusion"):
-        has_fused_branch = "conv_fusion" in type(block).forward.__code__.co_consts
-        if has_fused_branch and isinstance(block.conv_tp, e3nn_layers.TensorProduct | ChannelWiseTensorProduct):
-            fused = copy.copy(block)
-            fused._modules = {**block._modules, "conv_tp": _like(block, MaceConvolution(block.conv_tp))}
-            fused.conv_fusion = True
-            return Fusion(fused, _mace_trial)
-    if is_customised(block):
-        return None
-    if (library, name) == ("sevenn", "IrrepsConvolution") and not block.is_parallel:
-        if isinstance(block.convolution, e3nn_layers.TensorProduct):
-            return Fusion(_like(block, SevenNetConvolution(block)), _sevennet_trial)
-    elif (library, name) == ("nequip", "TensorProductScatter") and isinstance(block.tp, e3nn_layers.TensorProduct):
-        return Fusion(_like(block, NequipConvolution(block)), _nequip_trial)
-    elif (library, name) == ("allegro", "Allegro_Module"):
-        stand_ins = allegro_layers.WeightedChannels | allegro_layers.Contracter
-        if all(isinstance(layer, stand_ins) for layer in (block._env_weighter, *block.tps)):
-            return Fusion(_like(block, allegro_layers.Layers(block)), _allegro_trial)
+    product = e3nn_layers.TensorProduct
+    match forward_owner(block):
+        case "mace", name if name.startswith("RealAgnostic") and not hasattr(block, "conv_fusion"):
+            if isinstance(block.conv_tp, product | ChannelWiseTensorProduct):
+                return Fusion(_fused_mace_block(block), _mace_trial)
+        case _ if is_customised(block):  # the families below get a new block, which would lack the hooks
+            return None
+        case "sevenn", "IrrepsConvolution" if not block.is_parallel and isinstance(block.convolution, product):
+            return Fusion(SevenNetConvolution(block), _sevennet_trial)
+        case "nequip", "TensorProductScatter" if isinstance(block.tp, product):
+            return Fusion(NequipConvolution(block), _nequip_trial)
+        case "allegro", "Allegro_Module":
+            stand_ins = allegro_layers.WeightedChannels | allegro_layers.Contracter
+            if all(isinstance(layer, stand_ins) for layer in (block._env_weighter, *block.tps)):
+                return Fusion(allegro_layers.Layers(block), _allegro_trial)
     return None
 
 
@@ -71,19 +67,22 @@ def compare_blocks(fusion: Fusion, source: torch.nn.Module) -> str | None:
     """`compare` for a fused block and the block that does its own gather and scatter."""
     device, dtype = placement(source)
 
-    def run(block: torch.nn.Module) -> Any:
+    def run(block: torch.nn.Module) -> object:
         with evaluating(block):
             return fusion.trial(block, source, _Graph(device, dtype or torch.float32))
 
     return compare(lambda: run(fusion.block), lambda: run(source), device)
 
 
-def _like(block: torch.nn.Module, replacement: torch.nn.Module) -> torch.nn.Module:
-    replacement.training = block.training
-    return replacement
+def _fused_mace_block(block: Any) -> torch.nn.Module:
+    """MACE gives its product the edges if the block has `conv_fusion`. A release that does not fails the trial."""
+    fused = copy.copy(block)
+    fused._modules = {**block._modules, "conv_tp": MaceConvolution(block.conv_tp)}
+    fused.conv_fusion, fused.conv_tp.training = True, block.training
+    return fused
 
 
-def _mace_trial(block: Any, source: Any, graph: _Graph) -> Any:
+def _mace_trial(block: Any, source: Any, graph: _Graph) -> object:
     # The class's own method, so that hooks on the block see no made-up input.
     return type(block).forward(
         block,
@@ -95,7 +94,7 @@ def _mace_trial(block: Any, source: Any, graph: _Graph) -> Any:
     )
 
 
-def _sevennet_trial(block: Any, source: Any, graph: _Graph) -> Any:
+def _sevennet_trial(block: Any, source: Any, graph: _Graph) -> Tensor:
     data = {
         source.key_x: graph.on_nodes(source.convolution.irreps_in1.dim),
         source.key_filter: graph.on_edges(source.convolution.irreps_in2.dim),
@@ -105,7 +104,7 @@ def _sevennet_trial(block: Any, source: Any, graph: _Graph) -> Any:
     return block(data)[source.key_x]
 
 
-def _nequip_trial(block: Any, source: Any, graph: _Graph) -> Any:
+def _nequip_trial(block: Any, source: Any, graph: _Graph) -> Tensor:
     return block(
         x=graph.on_nodes(source.tp.irreps_in1.dim),
         edge_attr=graph.on_edges(source.tp.irreps_in2.dim),
@@ -115,7 +114,7 @@ def _nequip_trial(block: Any, source: Any, graph: _Graph) -> Any:
     )
 
 
-def _allegro_trial(block: Any, source: Any, graph: _Graph) -> Any:
+def _allegro_trial(block: Any, source: Any, graph: _Graph) -> Tensor:
     components, channels = source._env_weighter.components, source.num_tensor_features
     data = {
         "edge_index": graph.edge_index,
@@ -162,7 +161,7 @@ class SevenNetConvolution(torch.nn.Module):
         self.denominator, self.convolution, self.weight_nn = source.denominator, source.convolution, source.weight_nn
         self.keys = (source.key_x, source.key_filter, source.key_weight_input, source.key_edge_idx)
 
-    def forward(self, data: Any) -> Any:
+    def forward(self, data: dict[str, Tensor]) -> dict[str, Tensor]:
         x, harmonics, embedding, edge_index = (data[key] for key in self.keys)
         messages = self.convolution.convolve(x, harmonics, self.weight_nn(embedding), edge_index[1], edge_index[0])
         data[self.keys[0]] = messages / self.denominator

@@ -6,6 +6,15 @@ import re
 
 import torch
 
+from equi_export.torch_private.modules import has_hooks
+
+_PLAIN_MACE_BLOCKS = {
+    ("mace", "RealAgnosticInteractionBlock"),
+    ("mace", "RealAgnosticResidualInteractionBlock"),
+    ("mace", "RealAgnosticDensityInteractionBlock"),
+    ("mace", "RealAgnosticDensityResidualInteractionBlock"),
+}
+
 
 def _library(kind: type) -> str:
     # torch.package, in which NequIP models are published, puts its own prefix before every module.
@@ -24,6 +33,9 @@ def ancestry(module: torch.nn.Module) -> list[tuple[str, str]]:
 
 def is_customised(module: torch.nn.Module) -> bool:
     """Whether a call does more than its class's `forward`, which a replacement would lose."""
-    return "forward" in vars(module) or bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-    )
+    return "forward" in vars(module) or has_hooks(module)
+
+
+def is_plain_mace_block(module: torch.nn.Module) -> bool:
+    """Whether its convolution's weights are a network of the radial basis alone, with no bias."""
+    return forward_owner(module) in _PLAIN_MACE_BLOCKS

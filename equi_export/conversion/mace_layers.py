@@ -1,4 +1,4 @@
-"""A stand-in for mace-torch's own contraction."""
+"""Stand-ins for mace-torch's own contraction and Chebyshev basis."""
 
 from __future__ import annotations
 
@@ -24,6 +24,9 @@ class SymmetricContraction(torch.nn.Module):
     The weights are first combined into one for each monomial of the input, which leaves the kernel
     a fifth of the terms. An export does that once.
     """
+
+    # Set by training. The elements of a batch are data, so a layer that looks for them cannot be traced.
+    skips_absent_elements = False
 
     def __init__(self, source: Any) -> None:
         super().__init__()
@@ -61,14 +64,11 @@ class SymmetricContraction(torch.nn.Module):
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         """`x` is [nodes, channels, components] and `y` the one-hot of each node's element."""
-        return self.contract(x, self.element_weights(), elements_of(y, self.num_elements))
-
-    def element_weights(self) -> list[Tensor]:
-        """The parameters, each with a row for each element."""
-        return [w.flatten(1) for one in self.contractions for w in (one.weights_max, *one.weights)]  # type: ignore[misc,operator]
-
-    def contract(self, x: Tensor, weights: list[Tensor], weight_rows: Tensor) -> Tensor:
-        """`weights` are some rows of `element_weights()`, and `weight_rows` picks one of those for each node."""
+        weight_rows = elements_of(y, self.num_elements)
+        weights = [w.flatten(1) for one in self.contractions for w in (one.weights_max, *one.weights)]  # type: ignore[misc,operator]
+        if self.skips_absent_elements:
+            present, weight_rows = weight_rows.unique(return_inverse=True)
+            weights = [weight.index_select(0, present) for weight in weights]
         inputs = [self.merge(weights)[0], x.transpose(1, 2).flatten(1)]
         return self.transpose_out(self.f(inputs, {0: weight_rows})[0])
 

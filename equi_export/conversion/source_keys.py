@@ -33,7 +33,7 @@ class SourceKeys:
         layer.register_load_state_dict_pre_hook(self.absorb)
 
     def __call__(self, layer: torch.nn.Module, state_dict: dict[str, Tensor], prefix: str, metadata: Any) -> None:
-        """The hook after saving. It is no named method because torch sets an attribute on it."""
+        """The hook after saving. torch sets an attribute on this hook, which a bound method would not allow."""
         for key in self.own:
             del state_dict[prefix + key]
         # Copies, because an edit of the state dict must not change what a later one is checked against.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -18,8 +18,10 @@ from equi_export.conversion.identity import forward_owner, is_customised
 from equi_export.conversion.source_keys import SourceKeys
 
 Builder = Callable[[Any], torch.nn.Module]
+# "unchecked" is swapped or fused without a comparison. "kept" needs no swap, and "left" could not have one.
+Action = Literal["swapped", "fused", "unchecked", "kept", "left"]
 
-# By `forward_owner`.
+# The keys are what `forward_owner` gives.
 _BUILDERS: dict[tuple[str, str], Builder] = {
     ("allegro", "Contracter"): allegro_layers.Contracter,
     ("allegro", "MakeWeightedChannels"): allegro_layers.WeightedChannels,
@@ -45,7 +47,7 @@ _PLAIN_TORCH = {("e3nn", "Gate"), ("e3nn", "_Layer"), ("cuequivariance_torch", "
 class Outcome(NamedTuple):
     name: str
     kind: str
-    action: str  # "swapped", "fused", "kept", "left", or "unchecked": swapped or fused without a comparison
+    action: Action
     reason: str = ""
 
     @property
@@ -87,7 +89,7 @@ def convert_with_outcomes(model: torch.nn.Module, share_tensors: bool = False) -
 
 
 def copy_model(model: torch.nn.Module, memo: dict[int, Any] | None = None) -> torch.nn.Module:
-    """Return a deep copy. In that of a MACE with a Chebyshev basis, the forces are the gradient of the energy."""
+    """Return a deep copy. MACE's Chebyshev basis gets the derivative that it lacks, so the copy's forces are right."""
     twin = copy.deepcopy(model, _uncopyable_parts(model) | (memo or {}))
     for module in twin.modules():
         if not isinstance(module, torch.jit.ScriptModule) and forward_owner(module) == ("mace", "ChebychevBasis"):
@@ -96,7 +98,7 @@ def copy_model(model: torch.nn.Module, memo: dict[int, Any] | None = None) -> to
 
 
 def _uncopyable_parts(model: torch.nn.Module) -> dict[int, Any]:
-    """Return a deep copy's stand-ins for TorchScript functions, as in e3nn's harmonics, and MACE's empty weights."""
+    """Return a memo for the parts that `deepcopy` fails on: e3nn's TorchScript functions and MACE's empty weights."""
     attributes = (value for module in model.modules() for value in vars(module).values())
     parts: dict[int, Any] = {id(value): value for value in attributes if isinstance(value, torch.jit.ScriptFunction)}
     empty = (x for x in model.parameters() if type(x).__name__ == "EmptyParam")
@@ -111,11 +113,11 @@ def _swap_within(module: torch.nn.Module, name: str, device: torch.device, memo:
         yield Outcome(name, kind, "left", "it is TorchScript")
     elif builder := _BUILDERS.get(forward_owner(module)):
         try:
-            memo[id(module)], doubt = _replacement(module, builder, device, memo)
+            memo[id(module)], why_unchecked = _replacement(module, builder, device, memo)
         except NotConvertible as reason:
             yield Outcome(name, kind, "left", str(reason))
         else:
-            yield _replaced(name, kind, "swapped", doubt)
+            yield _replaced(name, kind, "swapped", why_unchecked)
     else:
         if forward_owner(module) in _PLAIN_TORCH:
             yield Outcome(name, kind, "kept", "its own code is plain torch, and traces as it is")
@@ -132,9 +134,9 @@ def _replacement(
     if list(source.parameters()):
         device = placement(source)[0]
     layer = copy.deepcopy(builder(source), memo).to(device).train(source.training)
-    doubt = compare_layers(layer, source, device)
+    why_unchecked = compare_layers(layer, source, device)
     SourceKeys(layer, source).attach(layer)
-    return layer, doubt
+    return layer, why_unchecked
 
 
 def _fuse_within(model: torch.nn.Module, outcomes: list[Outcome]) -> torch.nn.Module:
@@ -142,12 +144,13 @@ def _fuse_within(model: torch.nn.Module, outcomes: list[Outcome]) -> torch.nn.Mo
         if (fusion := fusion_of(block)) is None:
             continue
         kind = type(block).__name__
+        fusion.block.training = block.training
         try:
-            doubt = compare_blocks(fusion, block)
+            why_unchecked = compare_blocks(fusion, block)
         except NotConvertible as reason:
             outcomes.append(Outcome(name, kind, "left", f"its convolution is not fused, because {reason}"))
             continue
-        outcomes.append(_replaced(name, kind, "fused", doubt))
+        outcomes.append(_replaced(name, kind, "fused", why_unchecked))
         if type(fusion.block) is type(block):  # hooks and bound methods may refer to the block itself
             vars(block).update(vars(fusion.block))
         elif name:
@@ -157,5 +160,7 @@ def _fuse_within(model: torch.nn.Module, outcomes: list[Outcome]) -> torch.nn.Mo
     return model
 
 
-def _replaced(name: str, kind: str, action: str, doubt: str | None) -> Outcome:
-    return Outcome(name, kind, "unchecked", f"it was {action}, but {doubt}") if doubt else Outcome(name, kind, action)
+def _replaced(name: str, kind: str, action: Action, why_unchecked: str | None) -> Outcome:
+    if why_unchecked:
+        return Outcome(name, kind, "unchecked", f"it was {action}, but {why_unchecked}")
+    return Outcome(name, kind, action)

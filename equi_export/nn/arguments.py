@@ -9,6 +9,7 @@ import cuequivariance as cue
 import torch
 from cuequivariance.group_theory.irreps_array.misc_ui import assert_same_group, default_irreps, default_layout
 from torch import Tensor
+from torch.types import Device
 
 LayoutArgument: TypeAlias = cue.IrrepsLayout | str | None
 MathDtype = torch.dtype | str | None
@@ -53,7 +54,7 @@ class WeightedLayer(torch.nn.Module):
     """A layer whose flat weights are its own parameter or an argument of `forward`."""
 
     def _init_weights(
-        self, numel: int, shared: bool, internal: bool | None, device: Any, dtype: torch.dtype | None, classes: int = 1
+        self, numel: int, shared: bool, internal: bool | None, device: Device, dtype: torch.dtype | None, rows: int = 1
     ) -> None:
         self.weight_numel = numel
         self.shared_weights = shared
@@ -62,7 +63,7 @@ class WeightedLayer(torch.nn.Module):
             raise ValueError("internal weights must be shared: set shared_weights=True or internal_weights=False")
         self.weight: torch.nn.Parameter | None = None
         if self.internal_weights:
-            self.weight = torch.nn.Parameter(torch.randn(classes, numel, device=device, dtype=dtype))
+            self.weight = torch.nn.Parameter(torch.randn(rows, numel, device=device, dtype=dtype))
 
     def _weight(self, given: Tensor | None) -> Tensor:
         if self.weight is not None:

@@ -31,9 +31,10 @@ def same_coefficients(given: Tensor, exact: Tensor) -> bool:
 
 
 class Evaluator(torch.nn.Module):
-    """`coefficients` has rank 1 because Inductor fails on views of rank-0 buffers.
+    """Evaluates a `PathSum` on the backend in use.
 
-    It stays float64 through every cast, so a module loses no digits by `.float().double()`.
+    The buffer `coefficients` has rank 1, because Inductor fails on views of rank-0 buffers. It stays float64
+    through every cast, so a module loses no digits by `.float().double()`.
     """
 
     # TorchScript reads these annotations, so this file does not postpone them.
@@ -41,14 +42,13 @@ class Evaluator(torch.nn.Module):
     table: Tensor
     term_plan: aten.TermPlan
     einsum_plan: torchscript.EinsumPlan
-    input_widths: list[int]
+    input_sizes: list[int]
     __jit_ignored_attributes__ = ("path_sum", "dense_plan", "_exact", "_table", "_checked")
 
-    def __init__(self, path_sum: PathSum, *, dense: bool = False, device: Any = None) -> None:
+    def __init__(self, path_sum: PathSum, *, dense: bool = False, device: torch.device | None = None) -> None:
         super().__init__()
         self.path_sum = path_sum
-        self.input_sizes, self.num_outputs = path_sum.input_sizes, len(path_sum.output_sizes)
-        self.input_widths = list(path_sum.input_sizes)
+        self.input_sizes, self.num_outputs = list(path_sum.input_sizes), len(path_sum.output_sizes)
         self.dense = dense or path_sum.is_dense
         self.has_kernel = not self.dense and any(path.factors for path in path_sum.paths)
         table: list[int] = []
@@ -99,7 +99,7 @@ class Evaluator(torch.nn.Module):
         scatters: dict[int, Tensor],
         dtype: torch.dtype,
     ) -> list[Tensor]:
-        inputs = torchscript.gather(self.input_widths, inputs, gathers, dtype)
+        inputs = torchscript.gather(self.input_sizes, inputs, gathers, dtype)
         rows = torchscript.count_rows(inputs, output_rows, scatters, self.coefficients)
         if hasattr(self, "einsum_plan"):  # which TorchScript decides as it compiles
             values = torchscript.evaluate_einsums(self.einsum_plan, self.coefficients.to(dtype), inputs, rows)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import cuequivariance as cue
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from equi_export.nn.arguments import LayoutArgument, MathDtype, WeightedLayer, resolve_irreps, resolve_method
 from equi_export.nn.segmented_polynomial import SegmentedPolynomial
@@ -27,7 +26,7 @@ class Linear(WeightedLayer):
         shared_weights: bool = True,
         internal_weights: bool | None = None,
         weight_classes: int = 1,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         math_dtype: MathDtype = None,
         use_fallback: bool | None = None,

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ _LIBRARY.define(
     "int[] output_sizes) -> Tensor[]"
 )
 LAYER_OP = torch.ops.equi_export.layer.default
+_recorded: ContextVar[list[Any] | None] = ContextVar("recorded layers", default=None)
 
 
 @torch.library.register_fake(LAYER_OP, lib=_LIBRARY)
@@ -26,28 +27,20 @@ def _(number: int, *arguments: Any) -> list[Tensor]:
     return [call.inputs[0].new_empty(shape) for shape in zip(call.output_rows, output_sizes)]
 
 
-class _State(threading.local):
-    def __init__(self) -> None:
-        self.layers: list[Any] | None = None
-
-
-_state = _State()
-
-
 @contextlib.contextmanager
 def recording() -> Iterator[list[Any]]:
     """Yields the list of layers that the nodes' numbers refer to."""
     layers: list[Any] = []
-    _state.layers = layers
+    token = _recorded.set(layers)
     try:
         yield layers
     finally:
-        _state.layers = None
+        _recorded.reset(token)
 
 
 def record(layer: Any, call: Call) -> Sequence[Tensor] | None:
     """The call's outputs, if it was recorded. One that the model differentiates itself has to be traced."""
-    if _state.layers is None or not call.inputs or any(x.requires_grad for x in call.inputs):
+    if (layers := _recorded.get()) is None or not call.inputs or any(x.requires_grad for x in call.inputs):
         return None
-    _state.layers.append(layer)
-    return LAYER_OP(len(_state.layers) - 1, *call, layer.path_sum.output_sizes)
+    layers.append(layer)
+    return LAYER_OP(len(layers) - 1, *call, layer.path_sum.output_sizes)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import cuequivariance as cue
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from equi_export.nn.arguments import LayoutArgument, MathDtype, resolve_irreps, resolve_method
 from equi_export.nn.segmented_polynomial import SegmentedPolynomial
@@ -21,7 +20,7 @@ class _GroupAction(torch.nn.Module):
         layout: LayoutArgument = None,
         layout_in: LayoutArgument = None,
         layout_out: LayoutArgument = None,
-        device: Any = None,
+        device: Device = None,
         math_dtype: MathDtype = None,
         use_fallback: bool | None = None,
         method: str | None = None,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import cuequivariance as cue
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from equi_export.nn.arguments import MathDtype, resolve_method
 from equi_export.nn.segmented_polynomial import SegmentedPolynomial
@@ -20,7 +20,7 @@ class SphericalHarmonics(torch.nn.Module):
         self,
         ls: Sequence[int] | int,
         normalize: bool = True,
-        device: Any = None,
+        device: Device = None,
         math_dtype: MathDtype = None,
         use_fallback: bool | None = None,
         method: str | None = None,

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import cuequivariance as cue
 import torch
 from cuequivariance.group_theory.experimental.mace.symmetric_contractions import symmetric_contraction
 from torch import Tensor
+from torch.types import Device
 
 from equi_export.nn.arguments import LayoutArgument, MathDtype, resolve_irreps, resolve_method
 from equi_export.nn.segmented_polynomial import SegmentedPolynomial
@@ -30,7 +29,7 @@ class SymmetricContraction(torch.nn.Module):
         layout: LayoutArgument = None,
         layout_in: LayoutArgument = None,
         layout_out: LayoutArgument = None,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         math_dtype: MathDtype = None,
         original_mace: bool = False,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import cuequivariance as cue
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from equi_export.nn.arguments import LayoutArgument, MathDtype, WeightedLayer, resolve_irreps, resolve_method
 from equi_export.nn.segmented_polynomial import SegmentedPolynomial
@@ -21,7 +21,7 @@ class _TensorProduct(WeightedLayer):
         layouts: Sequence[LayoutArgument],
         method: str,
         math_dtype: MathDtype,
-        device: Any,
+        device: Device,
     ) -> None:
         self.irreps_in1, self.irreps_in2, self.irreps_out = (rep.irreps for rep in descriptor.operands[1:])
         self.transpose_in1 = to_ir_mul(self.irreps_in1, layouts[0])
@@ -49,7 +49,7 @@ class ChannelWiseTensorProduct(_TensorProduct):
         layout_out: LayoutArgument = None,
         shared_weights: bool = True,
         internal_weights: bool | None = None,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         math_dtype: MathDtype = None,
         use_fallback: bool | None = None,
@@ -105,7 +105,7 @@ class FullyConnectedTensorProduct(_TensorProduct):
         layout_out: LayoutArgument = None,
         shared_weights: bool = True,
         internal_weights: bool | None = None,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         math_dtype: MathDtype = None,
         use_fallback: bool | None = None,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import cuequivariance as cue
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from equi_export.nn.arguments import LayoutArgument, resolve_irreps, resolve_layout
 
@@ -17,7 +17,7 @@ class TransposeSegments(torch.nn.Module):
     """Turns each (u, v) segment of the last axis into (v, u)."""
 
     def __init__(
-        self, segments: Sequence[tuple[int, int]], device: Any = None, use_fallback: bool | None = None
+        self, segments: Sequence[tuple[int, int]], device: Device = None, use_fallback: bool | None = None
     ) -> None:
         super().__init__()
         self.runs = [(len(list(run)), *shape) for shape, run in itertools.groupby(map(tuple, segments))]
@@ -42,7 +42,7 @@ class TransposeIrrepsLayout(torch.nn.Module):
         *,
         source: LayoutArgument,
         target: LayoutArgument,
-        device: Any = None,
+        device: Device = None,
         use_fallback: bool | None = None,
     ) -> None:
         super().__init__()

@@ -8,20 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from equi_export.conversion.identity import ancestry, forward_owner, is_customised
+from equi_export.conversion.identity import ancestry, forward_owner, is_customised, is_plain_mace_block
 from equi_export.package.errors import ExportError
 from equi_export.package.extra_inputs import Input
 from equi_export.potentials.adapter import Adapter
 from equi_export.potentials.choices import choose_head
 from equi_export.potentials.global_state import default_dtype
 
-# Blocks whose radial networks have no bias, so that they vanish with the radial basis.
-_VANISHING_BLOCKS = {
-    ("mace", "RealAgnosticInteractionBlock"),
-    ("mace", "RealAgnosticResidualInteractionBlock"),
-    ("mace", "RealAgnosticDensityInteractionBlock"),
-    ("mace", "RealAgnosticDensityResidualInteractionBlock"),
-}
 # Where MACE's calculator looks for an input, and what it takes if that is absent.
 _USUAL_INPUTS = {
     "total_charge": ("charge", 0.0),
@@ -84,10 +77,10 @@ class MaceAdapter(Adapter):
         self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor, **inputs: Tensor
     ) -> dict[str, Tensor]:
         with default_dtype(vectors.dtype):  # MACE's ZBL term computes in torch's default type
-            return self._energies(species, centres, neighbours, vectors, inside, self._embedded(inputs))
+            return self._energies(species, centres, neighbours, vectors, inside, **self._embedded(inputs))
 
     def _energies(
-        self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor, inputs: Any
+        self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor, **inputs: Tensor
     ) -> dict[str, Tensor]:
         model = self.model
         # MACE's edges run the other way: from the neighbour, which sends, to the centre.
@@ -106,7 +99,8 @@ class MaceAdapter(Adapter):
         edge_feats, envelope = model.radial_embedding(lengths, node_attrs, edge_index, model.atomic_numbers)
         features = []
         for layer, (interaction, product) in enumerate(zip(model.interactions, model.products)):
-            masked = envelope is None and forward_owner(interaction) not in _VANISHING_BLOCKS
+            # Past the cutoff, the weights of a plain block vanish with the radial basis. Those of others may not.
+            masked = envelope is None and not is_plain_mace_block(interaction)
             node_feats, skip = interaction(
                 node_attrs=node_attrs,
                 node_feats=node_feats,

@@ -12,11 +12,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
 from equi_export.potentials.global_state import as_nequip_needs, keeping_random_state
+from equi_export.torch_private.modules import loading_to_cpu
 
 # e3nn scripts its layers whenever they are built, loaded or copied, and torch warns of each. No user can act on that.
 _SCRIPT_WARNINGS = (
@@ -39,14 +39,14 @@ def without_script_warnings() -> Iterator[None]:
 def load_model(path: Path, content: bytes | None = None) -> torch.nn.Module:
     """The model in a file, or one by its published name. Unpickling runs code: the file must be trusted.
 
-    `content` is the file as the caller has read it, which then counts whatever has become of the file since.
+    If the caller has already read the file, `content` is used in its place, even if the file has changed since.
     """
     if content is None and is_name(path):
         return _load_published(str(path))
     content = path.read_bytes() if content is None else content
     if path.name.endswith((".nequip.zip", ".ckpt")):
         return _load_copy(_load_nequip, path, content)
-    with _opening_on_the_cpu():
+    with _letting_e3nn_import(), loading_to_cpu():
         try:
             model = torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
         except ModuleNotFoundError as error:
@@ -69,32 +69,21 @@ def load_model(path: Path, content: bytes | None = None) -> torch.nn.Module:
 
 
 def _load_copy(load: Callable[[str], torch.nn.Module], path: Path, content: bytes) -> torch.nn.Module:
-    """These loaders take only a path, and open it more than once."""
+    """NequIP's and SevenNet's loaders take only a path, and open it more than once, so they get a private copy."""
     with tempfile.TemporaryDirectory(prefix="equi_export-") as folder:
         Path(folder, path.name).write_bytes(content)
         return load(os.path.join(folder, path.name))
 
 
 def is_name(path: Path) -> bool:
-    """Whether it can only be a published name. A file of that name comes first."""
+    """Whether `path` is the name of a published model. It is not if there is a file of that name."""
     return not path.is_file() and (str(path).startswith("nequip.net:") or not set(str(path)) & {".", os.sep})
 
 
-@contextlib.contextmanager
-def _opening_on_the_cpu() -> Iterator[None]:
-    """e3nn opens the code inside its layers by itself, on the device that they were saved from."""
-    # e3nn 0.4.4 cannot be imported without this. What is added here is removed afterwards, even if the user had it.
-    missing: list[Any] = [] if slice in torch.serialization.get_safe_globals() else [slice]
-    with (
-        torch.serialization.safe_globals(missing),
-        mock.patch.object(torch.serialization, "default_restore_location", lambda storage, _: storage),
-        mock.patch.object(torch.jit, "load", _on_cpu(getattr(torch.jit, "load", None)), create=True),
-    ):
-        yield
-
-
-def _on_cpu(load: Any) -> Any:
-    return lambda file, map_location=None, **options: load(file, "cpu", **options)
+def _letting_e3nn_import() -> contextlib.AbstractContextManager[object]:
+    """e3nn 0.4.4 loads a file with a `slice` in it as it is imported, and torch refuses that by default."""
+    # torch removes these at the end of the block, so one that the user has already allowed must not be among them.
+    return torch.serialization.safe_globals([] if slice in torch.serialization.get_safe_globals() else [slice])
 
 
 def _load_published(name: str) -> torch.nn.Module:
@@ -104,7 +93,7 @@ def _load_published(name: str) -> torch.nn.Module:
         return _load_nequip(name)
     if not importlib.util.find_spec("mace"):
         raise FileNotFoundError(f"there is no file {name}. If it is the name of a MACE, install mace-torch")
-    with _opening_on_the_cpu():
+    with _letting_e3nn_import(), loading_to_cpu():
         from mace.calculators import foundations_models as published
 
         loaders: dict[str, Any] = {one: (published.mace_mp, one) for one in published.mace_mp_names if one}

@@ -45,9 +45,8 @@ class NequipAdapter(Adapter):
                 setattr(module, name, dtype)
 
     def forward(self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor) -> Tensor:
-        return self.source_energies(
-            self.model, species, centres, neighbours, vectors
-        )  # its envelope ends at the cutoff
+        # NequIP's envelope ends at the cutoff, so `inside` is not needed.
+        return self.source_energies(self.model, species, centres, neighbours, vectors)
 
     def source_energies(
         self, source: Any, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, **_: Tensor

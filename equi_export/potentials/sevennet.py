@@ -42,7 +42,7 @@ class SevenNetAdapter(Adapter):
         self.heads = list(model.modal_map or [])
         if any(owner not in _REPLACED for owner in owners[owners.index(("sevenn", "AtomReduce")) :]):
             raise ExportError("this SevenNet has a module after its sum over atoms, which a package cannot run")
-        # As a batch of one, since SevenNet's other branch takes len() of its features.
+        # A structure runs as a batch of one. Otherwise SevenNet takes len() of its features, which would fix that size.
         model.set_is_batch_data(True)
 
     def _data(self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor) -> dict[str, Any]:

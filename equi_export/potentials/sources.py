@@ -18,7 +18,7 @@ class Contents(NamedTuple):
 
 
 def contents_of(calculator: Any, head: str | None) -> Contents | None:
-    """Return None for what is no calculator. `head` is the one that the user has named, if any."""
+    """Return None if `calculator` is not an ASE calculator. `head` is the one that the user has named, if any."""
     if not hasattr(calculator, "get_potential_energy"):
         return None
     kind = type(calculator)

@@ -21,9 +21,8 @@ def _graph(numbers: Tensor, positions: Tensor, edge_index: Tensor, **others: Ten
 
 def _shuffled(elements: Sequence[int], count: int, generator: torch.Generator) -> Tensor:
     """Return `count` atomic numbers, among which every element occurs if there is room."""
-    return torch.tensor(elements)[torch.randperm(max(count, len(elements)), generator=generator) % len(elements)][
-        :count
-    ]
+    order = torch.randperm(max(count, len(elements)), generator=generator)[:count]
+    return torch.tensor(elements)[order % len(elements)]
 
 
 def cluster(atoms: int, spacing: float, elements: Sequence[int], reach: float) -> Inputs:

@@ -1,7 +1,7 @@
 """MACE's layers with weights for each element, computed for the elements of a batch alone.
 
-A foundation model has 89 elements, and a batch has a few. Which ones is data, so these layers serve
-eager training and cannot be exported.
+A foundation model has 89 elements, and a batch has a few. A package folds the weights of each element into constant
+tables. In training the weights change and need gradients, so each step picks those of its own batch's elements.
 """
 
 from __future__ import annotations
@@ -22,28 +22,14 @@ _BLOCK_ATOMS = 16
 
 
 def use_present_elements(model: Any) -> None:
-    """Replace the contractions and the element-wise skip connections of a converted MACE."""
+    """Make the contractions and the skip connections of a converted MACE skip the elements that a batch lacks."""
     for product in model.products:
         if isinstance(product.symmetric_contractions, mace_layers.SymmetricContraction):
-            product.symmetric_contractions = PresentContraction(product.symmetric_contractions)
+            product.symmetric_contractions.skips_absent_elements = True
     for block in model.interactions:
         if _picks_a_matrix(source := getattr(block, "skip_tp", None)):
             block.skip_tp = ElementLinear(source)
             _require_agreement(block.skip_tp, source)
-
-
-class PresentContraction(torch.nn.Module):
-    """A contraction that merges the weights of the elements that occur, and no others."""
-
-    def __init__(self, contraction: mace_layers.SymmetricContraction) -> None:
-        super().__init__()
-        self.contraction = contraction
-
-    def forward(self, x: Tensor, node_attrs: Tensor) -> Tensor:
-        elements = mace_layers.elements_of(node_attrs, self.contraction.num_elements)
-        present, weight_rows = elements.unique(return_inverse=True)
-        weights = [weight.index_select(0, present) for weight in self.contraction.element_weights()]
-        return self.contraction.contract(x, weights, weight_rows)
 
 
 def _picks_a_matrix(layer: Any) -> bool:
@@ -102,8 +88,8 @@ def _require_agreement(layer: ElementLinear, source: Any) -> None:
     x = torch.randn(3, source.irreps_in1.dim).to(**like)
     one_hot = torch.eye(layer.num_elements, **like)[[-1, 0, -1]]
     try:
-        doubt = compare(lambda: layer(x, one_hot), lambda: source(x, one_hot), x.device)
+        fault = compare(lambda: layer(x, one_hot), lambda: source(x, one_hot), x.device)
     except NotConvertible as reason:
-        doubt = str(reason)
-    if doubt:
-        raise ExportError(f"a skip connection cannot be computed by element, because {doubt}. Use mace_run_train.")
+        fault = str(reason)
+    if fault:
+        raise ExportError(f"a skip connection cannot be computed by element, because {fault}. Use mace_run_train.")

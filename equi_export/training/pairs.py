@@ -2,49 +2,39 @@
 
 The edges i→j and j→i have the same length wherever the atoms are. So if the radial basis treats the
 two elements alike, the energy is the same function of positions and cell, with the same derivatives.
+
+A package shares by length instead, and computes each function's slope beside its value. Training cannot: it
+differentiates twice through the shared rows, and two edges that are equally long by chance have different derivatives.
 """
 
 from __future__ import annotations
 
-import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from equi_export.conversion import e3nn_layers
-from equi_export.conversion.identity import forward_owner
-
-# Blocks that give the radial basis to their radial network as it is, and its result to their convolution.
-_PLAIN_BLOCKS = {
-    ("mace", "RealAgnosticInteractionBlock"),
-    ("mace", "RealAgnosticResidualInteractionBlock"),
-    ("mace", "RealAgnosticDensityInteractionBlock"),
-    ("mace", "RealAgnosticDensityResidualInteractionBlock"),
-}
+from equi_export.conversion.identity import is_plain_mace_block
 
 
-class EdgePairs:
-    """The pairs of the batch that is being computed. Both tensors are None if each edge keeps its own weights."""
+class EdgePairs(torch.nn.Module):
+    """Picks the rows of the radial basis that need weights. Both tensors are None if each edge keeps its own."""
 
     def __init__(self) -> None:
-        self.in_use = self.has_warned = False
+        super().__init__()
+        self.has_warned = False
         self.kept_edges: Tensor | None = None  # one edge of each pair
         self.pair_of_edge: Tensor | None = None
 
-    @contextlib.contextmanager
-    def of_batch(self, data: Mapping[str, Tensor] | None) -> Iterator[None]:
-        if self.in_use and data is not None and data["edge_index"].numel():
+    def start_batch(self, data: Mapping[str, Tensor], share: bool) -> None:
+        self.kept_edges = self.pair_of_edge = None
+        if share and data["edge_index"].numel():
             self.kept_edges, self.pair_of_edge = find_pairs(data["edge_index"], data["unit_shifts"])
-        try:
-            yield
-        finally:
-            self.kept_edges = self.pair_of_edge = None
 
-    def select(self, basis: Tensor) -> Tensor:
-        """The rows of the radial basis that need weights."""
+    def forward(self, basis: Tensor) -> Tensor:
         if self.kept_edges is None or self.pair_of_edge is None:
             return basis
         kept = basis.index_select(0, self.kept_edges)
@@ -80,22 +70,12 @@ def share_radial_networks(model: Any, pairs: EdgePairs) -> int:
     blocks = [
         block
         for block in model.interactions
-        if forward_owner(block) in _PLAIN_BLOCKS and isinstance(block.conv_tp.product, e3nn_layers.TensorProduct)
+        if is_plain_mace_block(block) and isinstance(block.conv_tp.product, e3nn_layers.TensorProduct)
     ]
     for block in blocks:
-        block.conv_tp_weights = _PairNetwork(block.conv_tp_weights, pairs)
+        block.conv_tp_weights = torch.nn.Sequential(pairs, block.conv_tp_weights)
         block.conv_tp = _PairConvolution(block.conv_tp.product, pairs)
-    pairs.in_use = bool(blocks)
     return len(blocks)
-
-
-class _PairNetwork(torch.nn.Module):
-    def __init__(self, network: torch.nn.Module, pairs: EdgePairs) -> None:
-        super().__init__()
-        self.network, self.pairs = network, pairs
-
-    def forward(self, basis: Tensor) -> Tensor:
-        return self.network(self.pairs.select(basis))
 
 
 class _PairConvolution(torch.nn.Module):

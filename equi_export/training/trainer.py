@@ -44,7 +44,7 @@ def run_trainer(arguments: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def calls_sent_to_twins() -> Iterator[None]:
-    """In this block, calling a MACE runs its twin, and an optimiser step that no twin led up to is an error."""
+    """In this block, calling a MACE runs its twin, and an optimiser step without such a call is an error."""
     twins: weakref.WeakKeyDictionary[torch.nn.Module, Twin] = weakref.WeakKeyDictionary()
     called = False
 
@@ -62,7 +62,7 @@ def calls_sent_to_twins() -> Iterator[None]:
         called = False
 
     with contextlib.ExitStack() as stack:
-        # `__call__` of the class: a patched model would be saved with its patch, and TorchScript reads `forward`.
+        # Patch the class and not the model, which would be saved with its patch. Leave `forward` for TorchScript.
         for model_class in _model_classes():
             stack.enter_context(mock.patch.object(model_class, "__call__", call))
         stack.enter_context(register_optimizer_step_post_hook(check_step))

@@ -48,10 +48,10 @@ class Twin:
         with torch.random.fork_rng(devices=[]):
             use_present_elements(converted)
         # On a GPU the gradients of shared weights would need atomics.
-        shared = share_radial_networks(converted, self.pairs) if device.type == "cpu" else 0
+        self.shared = share_radial_networks(converted, self.pairs) if device.type == "cpu" else 0
         logging.info(
             f"equi_export: {type(model).__name__} runs on the {self.backend} kernels, with {len(fused)} fused "
-            f"convolutions, of which {shared} compute their radial weights once for each pair of atoms"
+            f"convolutions, of which {self.shared} compute their radial weights once for each pair of atoms"
         )
         self.parts = _parts(model)
         self.buffers = [_Snapshot(buffer) for buffer in model.buffers()]
@@ -65,7 +65,8 @@ class Twin:
             self.module.train(training_mode)
         # A force for each edge needs each edge's own radial weights.
         by_edge = args or kwargs.get("compute_edge_forces") or kwargs.get("compute_atomic_stresses")
-        with backend(self.backend), self.pairs.of_batch(None if by_edge else data):
+        self.pairs.start_batch(data, share=self.shared > 0 and not by_edge)
+        with backend(self.backend):
             return torch.nn.Module.__call__(self.module, data, *args, **kwargs)
 
 

@@ -67,6 +67,20 @@ def test_a_fusion_that_reverses_the_edges_is_not_used(mace, monkeypatch):
         assert_matches(*(properties(mace_calculator(one), perovskite(1)) for one in (converted, model)))
 
 
+def test_a_block_that_ignores_conv_fusion_is_not_fused(mace, monkeypatch):
+    def forward_of_an_older_mace(block, forward=modules.RealAgnosticResidualInteractionBlock.forward, **inputs):
+        unaware = copy.copy(block)
+        vars(unaware).pop("conv_fusion", None)
+        return forward(unaware, **inputs)
+
+    model = mace("three layers")
+    monkeypatch.setattr(modules.RealAgnosticResidualInteractionBlock, "forward", forward_of_an_older_mace)
+    with pytest.warns(UserWarning, match="left interactions.1 .* not fused, because its replacement failed"):
+        converted = equi_export.convert(model)
+    with equi_export.backend("aten"):
+        assert_matches(*(properties(mace_calculator(one), perovskite(1)) for one in (converted, model)))
+
+
 def test_a_fusion_that_cannot_be_compared_is_reported_as_unchecked(mace):
     model = mace("three layers")
     del model.interactions[1].edge_feats_irreps
@@ -116,7 +130,7 @@ def test_a_block_that_freezes_a_size_is_refused(mace):
     model = mace("three layers")
     model.radial_embedding.bessel_fn = FixedSize()
     subject = subject_of(model)
-    with pytest.raises(equi_export.ExportError, match=r"stay dynamic.*test_eager\.py"):
+    with pytest.raises(equi_export.ExportError, match=r"stay dynamic.*test_mace\.py"):
         trace(subject.module, subject.signature, subject.axes)
 
 
