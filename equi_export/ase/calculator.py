@@ -39,6 +39,10 @@ class Calculator(calculator.Calculator):
         default_dtype, head, elements, outputs, tabulate, progress: As for `export`. A package must agree with them.
         dispersion: Add D3, with MACE's defaults.
         compute_atomic_stresses: Put `stresses` and `virials` in every result, and not only when they are asked for.
+
+    Example:
+        >>> atoms.calc = Calculator("mace.model", tabulate=True)  # doctest: +SKIP
+        >>> forces = atoms.get_forces()  # doctest: +SKIP
     """
 
     implemented_properties = [*_TOTALS, "energies"]  # noqa: RUF012
@@ -107,6 +111,7 @@ class Calculator(calculator.Calculator):
 
     @property
     def num_models(self) -> int:
+        """The size of the committee, or 1."""
         return len(self.packages)
 
     cutoff, modal = r_max, head
@@ -128,11 +133,13 @@ class Calculator(calculator.Calculator):
         return {"models": models, **(self._dispersion.settings if self._dispersion else {})}
 
     def set(self, **kwargs: Any) -> dict[str, Any]:
+        """Refuse any change of a parameter, since a package is already compiled."""
         if kwargs:
             raise TypeError(f"{', '.join(kwargs)} cannot be set on a Calculator: make a new one")
         return {}
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
+        """Return what has changed since the last calculation. "info" stands for an extra input, such as a charge."""
         # ASE's comparison within `tol` is slow, so it gets only the properties that are not exactly equal.
         unchanged = [] if self.atoms is None else _equal_properties(self.atoms, atoms)
         changes = calculator.compare_atoms(self.atoms, atoms, tol, {*unchanged, *self.ignored_changes})
@@ -147,6 +154,7 @@ class Calculator(calculator.Calculator):
         properties: Sequence[str] | None = ("energy",),
         system_changes: Sequence[str] = calculator.all_changes,
     ) -> None:
+        """Fill `results`. ASE calls this, as for `atoms.get_forces()`."""
         super().calculate(atoms, properties, system_changes)
         self.results = {}  # or a failure would leave the last structure's results as this one's
         atoms = self._given_or_last(None)
@@ -169,14 +177,30 @@ class Calculator(calculator.Calculator):
             raise calculator.PropertyNotImplementedError("stress needs a cell with three lattice vectors")
 
     def get_hessian(self, atoms: Atoms | None = None) -> Any:
-        """Return the energy's second derivatives, as [3 * atoms, atoms, 3] in eV/Å². A committee gives a list."""
+        """Return the energy's second derivatives, as [3 * atoms, atoms, 3] in eV/Å². A committee gives a list.
+
+        Args:
+            atoms: None: the last structure.
+
+        Example:
+            >>> matrix = calculator.get_hessian(atoms).reshape(3 * len(atoms), -1)  # doctest: +SKIP
+        """
         atoms, steps = self._given_or_last(atoms), [hessian.step_for(one.manifest) for one in self.packages]
         added = hessian.hessian(self._dispersion.forces, atoms, steps[0]) if self._dispersion else 0.0
         found = [hessian.hessian(member.forces, atoms, step) + added for member, step in zip(self._members, steps)]
         return found if len(found) > 1 else found[0]
 
     def get_descriptors(self, atoms: Atoms | None = None, invariants_only: bool = True, num_layers: int = -1) -> Any:
-        """Return each atom's features after the first `num_layers` layers, side by side. A committee gives a list."""
+        """Return a MACE's features of each atom, with those of its layers side by side. A committee gives a list.
+
+        Args:
+            atoms: None: the last structure.
+            invariants_only: Keep only the scalars.
+            num_layers: Keep only this many layers, from the first. -1: all.
+
+        Example:
+            >>> of_first_layer = calculator.get_descriptors(atoms, num_layers=1)  # doctest: +SKIP
+        """
         check_flags(invariants_only=invariants_only)
         found = [one.descriptors(self._given_or_last(atoms), invariants_only, num_layers) for one in self._members]
         return found if len(found) > 1 else found[0]

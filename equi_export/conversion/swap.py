@@ -59,10 +59,18 @@ class Outcome(NamedTuple):
 
 
 def convert(model: torch.nn.Module, *, report: Callable[[str], object] | None = None) -> torch.nn.Module:
-    """A trainable copy of `model` whose cuEquivariance, e3nn and MACE layers run on our kernels.
+    """Return a trainable copy of a model whose cuEquivariance, e3nn, MACE and Allegro layers run on our kernels.
 
-    `report`, such as `print`, gets a line for each module that was swapped, fused, kept or left.
-    One that had to be left, or that could not be compared with its source, also raises a warning.
+    A layer that had to be left as it is, or that could not be compared with its source, raises a warning.
+
+    Args:
+        model: It is not changed. Its state dict and the copy's load into each other.
+        report: Gets a line for each module that was swapped, fused, kept or left.
+
+    Example:
+        >>> from e3nn import o3
+        >>> fast = equi_export.convert(torch.nn.Sequential(o3.Linear("4x1o", "2x1o")), report=print)
+        swapped 0 (Linear)
     """
     converted, outcomes = convert_with_outcomes(model)
     if report is not None:

@@ -10,10 +10,19 @@ from equi_export.nn.arguments import LayoutArgument, resolve_irreps, resolve_lay
 
 
 class BatchNorm(torch.nn.Module):
-    """Centres the scalars, and scales each irrep by its root mean square.
+    """Centres the scalars, and divides each channel by its root mean square over the batch.
 
-    The input is (batch, ..., irreps.dim). `reduce` is over the middle axes, and `instance=True`
-    takes the statistics of each batch entry alone.
+    Args:
+        irreps, layout: Of the input, which is [batch, ..., irreps.dim].
+        eps, momentum, affine: As in torch's batch normalisation.
+        reduce: "mean" or "max", of the squares over the middle axes.
+        instance: Take the statistics of each entry of the batch alone, and keep no running ones.
+        include_bias: With `affine`, add a learned bias to the scalars.
+
+    Example:
+        >>> layer = equi_export.layers.BatchNorm(cue.Irreps("O3", "0e"), layout="mul_ir", eps=0.0)
+        >>> layer(torch.tensor([[0.0], [8.0]])).tolist()
+        [[-1.0], [1.0]]
     """
 
     running_mean: Tensor

@@ -16,7 +16,20 @@ from equi_export.nn.tensor_products import FullyConnectedTensorProduct
 
 
 class FullyConnectedTensorProductConv(torch.nn.Module):
-    """Each edge's weights are `edge_emb`, or an MLP of it and of its two nodes' scalars."""
+    """Each node's mean or sum, over its edges, of a :class:`~equi_export.FullyConnectedTensorProduct`.
+
+    Args:
+        in_irreps, sh_irreps, out_irreps, layout: Of the nodes' features, the edges' harmonics and the output.
+        batch_norm: Pass the output through a :class:`BatchNorm`.
+        mlp_channels, mlp_activation: The input and hidden widths of a network that gives each edge's weights, from
+            `edge_emb` and its two nodes' scalars, and what lies between its layers. Without one, `edge_emb` is those.
+
+    Example:
+        >>> irreps = cue.Irreps("O3", "0e + 1o")
+        >>> layer = equi_export.layers.FullyConnectedTensorProductConv(*[irreps] * 3, mlp_channels=[6], layout="mul_ir")
+        >>> layer(torch.randn(5, 4), torch.randn(9, 4), torch.randn(9, 6), (torch.randint(5, (2, 9)), (5, 5))).shape
+        torch.Size([5, 4])
+    """
 
     def __init__(
         self,

@@ -13,7 +13,25 @@ from equi_export.nn.transpose import from_ir_mul, to_ir_mul
 
 
 class Linear(WeightedLayer):
-    """Mixes the copies of each irrep. With `weight_classes`, each row picks its own set of weights."""
+    """Mixes the copies of each irrep: ``y[v] = sum(w[u, v] * x[u] for u) / sqrt(copies)``.
+
+    All layers have cuEquivariance's arguments. The keywords that they share are described here.
+
+    Args:
+        irreps_in, irreps_out: Of the input and of the output, which are [rows, irreps.dim].
+        layout: "mul_ir", as in e3nn, or "ir_mul". `layout_in` and `layout_out` set it for one side.
+        shared_weights: Whether all rows use the same weights. Otherwise `forward` takes [rows, weight_numel].
+        internal_weights: Whether the weights are the layer's own parameter. By default they are if they are shared.
+        weight_classes: The number of sets of weights. With several, `weight_indices` picks one for each row.
+        device, dtype: Of the weights.
+        math_dtype: The narrowest type to compute in. Arithmetic is never narrower than the inputs.
+        method, use_fallback: Kept for cuEquivariance's callers. The device, or :func:`backend`, chooses the kernels.
+
+    Example:
+        >>> layer = equi_export.Linear(cue.Irreps("O3", "8x0e + 4x1o"), cue.Irreps("O3", "2x1o"), layout="mul_ir")
+        >>> layer(torch.randn(5, 20)).shape
+        torch.Size([5, 6])
+    """
 
     def __init__(
         self,

@@ -39,7 +39,16 @@ class _GroupAction(torch.nn.Module):
 
 
 class Rotation(_GroupAction):
-    """Rotates by `gamma` about y, then by `beta` about x, then by `alpha` about y."""
+    """Rotates features by `gamma` about y, then by `beta` about x, then by `alpha` about y.
+
+    Args:
+        irreps: Of SO3 or O3. The keywords are as for :class:`Linear`.
+
+    Example:
+        >>> layer = equi_export.Rotation(cue.Irreps("O3", "1o"), layout="mul_ir")
+        >>> layer(0.0, torch.pi / 6, 0.0, torch.tensor([[0.0, 1.0, 0.0]]))
+        tensor([[0.0000, 0.8660, 0.5000]])
+    """
 
     def _descriptor(self) -> cue.EquivariantPolynomial:
         if not issubclass(self.irreps.irrep_class, cue.SO3 | cue.O3):
@@ -57,7 +66,15 @@ class Rotation(_GroupAction):
 
 
 class Inversion(_GroupAction):
-    """Flips the sign of the odd irreps."""
+    """Flips the sign of the odd irreps.
+
+    Args:
+        irreps: Of O3. The keywords are as for :class:`Linear`.
+
+    Example:
+        >>> equi_export.Inversion(cue.Irreps("O3", "0e + 1o"), layout="mul_ir")(torch.ones(1, 4))
+        tensor([[ 1., -1., -1., -1.]])
+    """
 
     def _descriptor(self) -> cue.EquivariantPolynomial:
         if not issubclass(self.irreps.irrep_class, cue.O3):
@@ -69,7 +86,12 @@ class Inversion(_GroupAction):
 
 
 def encode_rotation_angle(angle: Tensor | float, ell: int) -> Tensor:
-    """cos(ell a), ..., cos(a), 1, sin(a), ..., sin(ell a) along a new last axis."""
+    """Return cos(ell * angle), ..., cos(angle), 1, sin(angle), ..., sin(ell * angle) along a new last axis.
+
+    Example:
+        >>> equi_export.encode_rotation_angle(torch.pi / 6, ell=1)
+        tensor([0.8660, 1.0000, 0.5000])
+    """
     angles = angle if isinstance(angle, Tensor) else torch.as_tensor(angle)
     orders = torch.arange(-ell, ell + 1, device=angles.device)
     phases = angles[..., None] * orders
@@ -77,7 +99,12 @@ def encode_rotation_angle(angle: Tensor | float, ell: int) -> Tensor:
 
 
 def vector_to_euler_angles(vector: Tensor) -> tuple[Tensor, Tensor]:
-    """The angles (beta, alpha) of the rotation that takes the y axis to `vector`."""
+    """Return the angles (beta, alpha) of the :class:`Rotation` that takes the y axis to `vector`, which is [..., 3].
+
+    Example:
+        >>> equi_export.vector_to_euler_angles(torch.tensor([0.0, 0.0, 1.0]))
+        (tensor(1.5708), tensor(0.))
+    """
     if vector.ndim == 0 or vector.shape[-1] != 3:
         raise ValueError(f"vector must have a last axis of size 3, got shape {tuple(vector.shape)}")
     x, y, z = torch.nn.functional.normalize(vector, dim=-1).unbind(-1)

@@ -16,10 +16,18 @@ from equi_export.polynomial.paths import PathSum
 
 
 class SegmentedPolynomial(torch.nn.Module):
-    """Evaluates a `cuequivariance.SegmentedPolynomial`.
+    """Evaluates any `cuequivariance.SegmentedPolynomial`, with optional gathers of its inputs and sums of its outputs.
 
-    `math_dtype` is a floor: arithmetic is never narrower than the inputs. `method`, `name` and
-    `options` are accepted for compatibility; the backend follows the device.
+    Args:
+        polynomial: Such as a descriptor's `polynomial`.
+        method, math_dtype: As for :class:`Linear`.
+        output_dtype_map: For each output, the input whose type it has, or -1 for `math_dtype`. By default input 0.
+        name, options: Accepted for cuEquivariance's callers, with no effect.
+
+    Example:
+        >>> descriptor = cue.descriptors.linear(cue.Irreps("O3", "4x0e"), cue.Irreps("O3", "1x0e"))
+        >>> equi_export.SegmentedPolynomial(descriptor.polynomial)([torch.ones(1, 4), torch.ones(1, 4)])
+        [tensor([[2.]])]
     """
 
     def __init__(

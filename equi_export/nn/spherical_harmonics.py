@@ -14,7 +14,16 @@ from equi_export.nn.segmented_polynomial import SegmentedPolynomial
 
 
 class SphericalHarmonics(torch.nn.Module):
-    """The harmonics of degrees `ls`, in e3nn's basis and its "component" normalisation."""
+    """The real spherical harmonics of vectors, in e3nn's basis and its "component" normalisation.
+
+    Args:
+        ls: The degrees, in increasing order.
+        normalize: Scale each vector to length 1 first. The other keywords are as for :class:`Linear`.
+
+    Example:
+        >>> equi_export.SphericalHarmonics([0, 1])(torch.tensor([[0.0, 2.0, 0.0]]))
+        tensor([[1.0000, 0.0000, 1.7321, 0.0000]])
+    """
 
     def __init__(
         self,

@@ -14,9 +14,19 @@ from equi_export.nn.transpose import from_ir_mul, to_ir_mul
 
 
 class SymmetricContraction(torch.nn.Module):
-    """Powers of `x` up to `contraction_degree`, with weights for each element.
+    """MACE's product basis: in each channel, a sum of the symmetric powers of `x`, with weights for each element.
 
-    `original_mace=True` keeps the weights in the redundant basis of MACE's own implementation.
+    Args:
+        irreps_in, irreps_out: All with the same multiplicity. The other keywords are as for :class:`Linear`.
+        contraction_degree: The highest power, which MACE calls `correlation`.
+        num_elements: The number of sets of weights.
+        original_mace: Keep the weights in the redundant basis of MACE's own implementation.
+
+    Example:
+        >>> irreps = cue.Irreps("O3", "4x0e + 4x1o")
+        >>> layer = equi_export.SymmetricContraction(irreps, irreps, 2, num_elements=2, layout="ir_mul")
+        >>> layer(torch.randn(3, 16), torch.tensor([0, 1, 1])).shape
+        torch.Size([3, 16])
     """
 
     def __init__(

@@ -35,7 +35,19 @@ class _TensorProduct(WeightedLayer):
 
 
 class ChannelWiseTensorProduct(_TensorProduct):
-    """The product of a convolution: one weight for each path and pair of channels."""
+    """The product of a convolution: ``y[path, u, v] = w[path, u, v] * couple(x1[u], x2[v])``, for channels u and v.
+
+    Args:
+        irreps_in1, irreps_in2: Of the two inputs. The keywords are as for :class:`Linear`.
+        filter_irreps_out: The irreps that a path may give. None: all.
+
+    Example:
+        >>> features, harmonics = cue.Irreps("O3", "8x0e"), cue.Irreps("O3", "0e + 1o")
+        >>> layer = equi_export.ChannelWiseTensorProduct(features, harmonics, layout="ir_mul")
+        >>> senders, receivers = torch.tensor([[0, 1, 2], [1, 0, 0]])
+        >>> layer(torch.randn(4, 8), torch.randn(3, 4), indices_1=senders, indices_out=receivers, size_out=4).shape
+        torch.Size([4, 32])
+    """
 
     def __init__(
         self,
@@ -75,7 +87,7 @@ class ChannelWiseTensorProduct(_TensorProduct):
         indices_out: Tensor | None = None,
         size_out: int | None = None,
     ) -> Tensor:
-        """With indices, gather, product and sum into `size_out` rows are one kernel."""
+        """Read the rows `indices_1` and `indices_2`, and sum into `size_out` rows by `indices_out`, in one kernel."""
         gathers: dict[int, Tensor] = {}
         shapes: dict[int, Tensor] = {}
         scatters: dict[int, Tensor] = {}
@@ -91,7 +103,17 @@ class ChannelWiseTensorProduct(_TensorProduct):
 
 
 class FullyConnectedTensorProduct(_TensorProduct):
-    """The product with a weight for every combination of channels."""
+    """The product with a weight for all channels: ``y[t] = sum(w[path, u, v, t] * couple(x1[u], x2[v]))``, normalised.
+
+    Args:
+        irreps_in1, irreps_in2, irreps_out: Of the two inputs and the output. The keywords are as for :class:`Linear`.
+
+    Example:
+        >>> irreps = cue.Irreps("O3", "2x0e + 2x1o")
+        >>> layer = equi_export.FullyConnectedTensorProduct(irreps, irreps, irreps, layout="mul_ir")
+        >>> layer(torch.randn(5, 8), torch.randn(5, 8)).shape
+        torch.Size([5, 8])
+    """
 
     def __init__(
         self,

@@ -14,7 +14,15 @@ from equi_export.nn.arguments import LayoutArgument, resolve_irreps, resolve_lay
 
 
 class TransposeSegments(torch.nn.Module):
-    """Turns each (u, v) segment of the last axis into (v, u)."""
+    """Transposes each of the matrices that lie side by side in the last axis.
+
+    Args:
+        segments: The shape (u, v) of each. `device` and `use_fallback` have no effect.
+
+    Example:
+        >>> equi_export.TransposeSegments([(2, 3)])(torch.arange(6))
+        tensor([0, 3, 1, 4, 2, 5])
+    """
 
     def __init__(
         self, segments: Sequence[tuple[int, int]], device: Device = None, use_fallback: bool | None = None
@@ -34,7 +42,17 @@ class TransposeSegments(torch.nn.Module):
 
 
 class TransposeIrrepsLayout(torch.nn.Module):
-    """Changes features from the layout `source` to the layout `target`."""
+    """Changes the layout of features.
+
+    Args:
+        irreps: Of the features. `device` and `use_fallback` have no effect.
+        source, target: "mul_ir" or "ir_mul".
+
+    Example:
+        >>> layer = equi_export.TransposeIrrepsLayout(cue.Irreps("O3", "2x1o"), source="mul_ir", target="ir_mul")
+        >>> layer(torch.arange(6))
+        tensor([0, 3, 1, 4, 2, 5])
+    """
 
     def __init__(
         self,

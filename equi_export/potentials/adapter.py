@@ -14,17 +14,29 @@ from equi_export.package.extra_inputs import Input
 
 
 class Adapter(torch.nn.Module, abc.ABC):
-    """Defining a subclass teaches `export` the models that it `recognises`.
+    """Tells :func:`export` how to get each atom's energy from a model. Defining a subclass registers it.
 
-    `export` builds it as `Subclass(converted_model, head)`.
+    `export` builds it as ``Subclass(converted_model, head)``.
 
     Args:
+        model: Kept as `self.model`.
         cutoff: In Å.
-        layers: The number of message passes: an atom's energy depends on `layers * cutoff` around it.
+        layers: The number of message passes: an atom's energy depends on ``layers * cutoff`` around it.
         atomic_numbers: Of species 0, 1, and so on.
+        head: The name of the head in use, for the manifest.
         reference_energies: For each species, an energy that is added in float64.
         inputs: What `forward` takes by keyword, besides the graph.
         outputs: The names of what `forward` gives besides `energies`. It then returns a dict.
+
+    Example:
+        >>> class MyAdapter(equi_export.Adapter):  # doctest: +SKIP
+        ...     @staticmethod
+        ...     def recognises(model):
+        ...         return isinstance(model, MyModel)
+        ...     def __init__(self, model, head):
+        ...         super().__init__(model, cutoff=5.0, layers=2, atomic_numbers=[1, 8])
+        ...     def forward(self, species, centres, neighbours, vectors, inside):
+        ...         return self.model(species, centres, neighbours, vectors)  # whose envelope is 0 past the cutoff
     """
 
     # Of an output called `descriptors`: for each layer, its width and how many of its first columns are invariant.
@@ -59,14 +71,18 @@ class Adapter(torch.nn.Module, abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def recognises(model: torch.nn.Module) -> bool: ...
+    def recognises(model: torch.nn.Module) -> bool:
+        """Whether this adapter is the one for `model`."""
 
     @abc.abstractmethod
     def forward(self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor) -> Any:
         """Each atom's energy in eV, without its reference energy. With `outputs`, a dict of those and `energies`.
 
-        `vectors` point from centre to neighbour. An edge that is not `inside` the cutoff must
-        contribute nothing.
+        Args:
+            species: [atoms], positions in `atomic_numbers`.
+            centres, neighbours: [edges], the atom that receives each edge's message and the one that sends it.
+            vectors: [edges, 3], from centre to neighbour.
+            inside: [edges], False for an edge past the cutoff, which must contribute nothing.
         """
 
     def source_energies(
