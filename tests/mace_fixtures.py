@@ -16,6 +16,8 @@ from tests.mace_models import VARIANTS, source
 from tests.support import run_python, snippets
 from tests.workloads import perovskite
 
+MD_TUTORIAL = "docs/tutorials/1-checkpoint-to-md.md"
+
 
 @pytest.fixture(scope="session")
 def model_file(shared_file):
@@ -62,8 +64,9 @@ def package(package_file):
     return equi_export.load(package_file("mp0"))
 
 
-def _by_the_lammps_manual(shared_file, line, name, model=None):
-    """The file that a line of the manual's first commands writes."""
+def _by_the_md_tutorial(shared_file, name, model=None):
+    """The file of this name, written by the tutorial's own command for it."""
+    [command] = [line for line in snippets(MD_TUTORIAL, "sh").splitlines() if f" -o {name}" in line]
 
     def write(path):
         (folder := path.with_name(f"for-{name}")).mkdir(exist_ok=True)
@@ -72,7 +75,7 @@ def _by_the_lammps_manual(shared_file, line, name, model=None):
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
             patch.setenv("PATH", str(PYPI_PREFIX / "bin"), prepend=":")
-            assert cli.main(shlex.split(snippets("docs/lammps.md", "sh").splitlines()[line])[1:]) == 0
+            assert cli.main(shlex.split(command)[1:]) == 0
         shutil.move(folder / name, path)
 
     return shared_file(name, write)
@@ -80,12 +83,12 @@ def _by_the_lammps_manual(shared_file, line, name, model=None):
 
 @pytest.fixture(scope="session")
 def three_layers(shared_file, model_file):
-    return _by_the_lammps_manual(shared_file, 1, "model.pt2", model_file("three layers"))
+    return _by_the_md_tutorial(shared_file, "model.pt2", model_file("three layers"))
 
 
 @pytest.fixture(scope="session")
 def plugin(shared_file):
-    return _by_the_lammps_manual(shared_file, 2, "equi_export_plugin.so")
+    return _by_the_md_tutorial(shared_file, "equi_export_plugin.so")
 
 
 @pytest.fixture(scope="session")

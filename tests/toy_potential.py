@@ -1,4 +1,4 @@
-"""A user's own potential, built on the drop-ins, with the adapter that docs/adapters.md shows."""
+"""A user's own potential, built on the drop-ins, with its adapter."""
 
 import cuequivariance as cue
 import torch

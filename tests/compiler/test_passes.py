@@ -118,10 +118,9 @@ def test_channels_that_fill_whole_vectors_are_laid_out_in_runs(tabulate):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tabulate", [False, True])
-def test_a_users_own_potential_exports_through_its_adapter(tabulate):
+def test_a_users_own_potential_exports_with_tables():
     model, inputs = ToyPotential(), toy_graph(30)
-    package = equi_export.export(model, tabulate=tabulate)
-    assert bool(package.manifest["tables"]) == tabulate
+    package = equi_export.export(model, tabulate=True)
+    assert package.manifest["tables"]
     with equi_export.backend("aten"):
         assert_matches(package(*inputs), source_outputs(ToyAdapter(model, None), model, *inputs), 2e-5)

@@ -22,7 +22,7 @@ class InAField(torch.nn.Module):
         return x.sum(1), x[:, 0] * x[:, 1]
 
 
-exec(snippets("docs/adapters.md", which=1))
+exec(snippets("docs/adapters.md"))
 
 
 @pytest.mark.slow

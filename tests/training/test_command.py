@@ -97,12 +97,13 @@ def test_both_commands_train_the_same_model(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_manual_fine_tunes_two_heads_restarts_and_exports(train, foundation, tmp_path):
+def test_the_tutorial_fine_tunes_two_heads_restarts_and_exports(train, foundation, tmp_path):
+    page = "docs/tutorials/3-fine-tuning.md"
     torch.save(foundation, "foundation.model")
     write_data("train.xyz", range(5))
     write_data("replay.xyz", range(5, 10))
-    (tmp_path / "finetune.yaml").write_text(snippets("docs/training.md", "yaml"))
-    first, restart, *others = (shlex.split(line)[1:] for line in snippets("docs/training.md", "sh").splitlines())
+    (tmp_path / "finetune.yaml").write_text(snippets(page, "yaml"))
+    first, restart, *others = (shlex.split(line)[1:] for line in snippets(page, "sh").splitlines())
 
     assert train(*first[1:]) == 0
     before = logged_steps(tmp_path)
@@ -116,11 +117,15 @@ def test_the_manual_fine_tunes_two_heads_restarts_and_exports(train, foundation,
     assert [cli.main(command) for command in others] == [0, 0]
     model = torch.load("finetuned.model", weights_only=False)
     assert model.heads == ["pt_head", "Default"]
+    errors = []
     for atoms in ase.io.read("predicted.extxyz", ":"):
         expected, other_head = (mace_calculator(model, head=head).get_forces(atoms) for head in ("Default", "pt_head"))
         assert abs(expected).max() > 0.1
         assert abs(expected - other_head).max() > 1e-5
         np.testing.assert_allclose(atoms.get_forces(), expected, rtol=0, atol=1e-6)  # the file has 8 decimals
+        errors.append(expected - atoms.arrays["REF_forces"])
+    exec(snippets(page), tutorial := {})
+    assert tutorial["rmse"] == pytest.approx(np.sqrt(np.square(errors).mean()), abs=1e-6)
 
 
 def gradients(model, batch):
