@@ -1,0 +1,28 @@
+"""Sphinx's settings. api.md has the command that builds the manual."""
+
+from pygments.lexers.special import TextLexer
+from sphinx.highlighting import lexers
+
+import equi_export
+
+project, release = "equi_export", equi_export.__version__
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+
+# Sphinx reads from the repository's root, so that the same links work in the site and in the Markdown.
+root_doc = "docs/index"
+include_patterns = ["*.md", "docs/**"]
+exclude_patterns = [".*", "build"]
+myst_heading_anchors = 3
+highlight_language = "text"
+lexers["mermaid"] = TextLexer()  # drawing a diagram would need a script from the network
+
+default_role = "code"
+autodoc_default_options = {"members": True}
+autodoc_inherit_docstrings = False
+autodoc_member_order = "bysource"
+autodoc_typehints = "description"
+autodoc_typehints_description_target = "documented_params"
+autodoc_mock_imports = ["torch_sim"]  # it needs a newer Python than the rest
+
+html_theme = "nature"
+html_show_copyright = False
