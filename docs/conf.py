@@ -17,11 +17,11 @@ highlight_language = "text"
 lexers["mermaid"] = TextLexer()  # drawing a diagram would need a script from the network
 
 default_role = "code"
+napoleon_use_param = False  # so that arguments which share a description stay on one line
+maximum_signature_line_length = 100
 autodoc_default_options = {"members": True}
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
-autodoc_typehints = "description"
-autodoc_typehints_description_target = "documented_params"
 autodoc_mock_imports = ["torch_sim"]  # it needs a newer Python than the rest
 
 html_theme = "nature"

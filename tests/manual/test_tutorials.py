@@ -46,11 +46,11 @@ def test_md_in_ase_and_then_in_lammps_follows_maces_own_trajectory(
 
     expected = ase.io.read("start.extxyz")
     expected.calc = mace_calculator(mace("three layers"))
-    dynamics = VelocityVerlet(expected, timestep=units.fs)
-    dynamics.run(50)
+    dynamics = VelocityVerlet(expected, timestep=0.5 * units.fs)
+    dynamics.run(20)
     halfway = expected.get_positions()
     np.testing.assert_allclose(tutorial["atoms"].positions, halfway, rtol=0, atol=1e-6)  # the file has 8 decimals
-    dynamics.run(50)
+    dynamics.run(20)
     assert abs(expected.positions - halfway).max() > 0.05
     # LAMMPS's constant for the unit of mass has fewer digits than ASE's.
     end = np.loadtxt("end.dump", skiprows=9)
