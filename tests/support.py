@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import re
 import subprocess
 import sys
@@ -16,7 +15,6 @@ from torch.utils import _pytree as pytree
 import equi_export
 from equi_export.compiler.options import Options
 from equi_export.compiler.subjects.opening import open_subject
-from tests.lammps.launch import launch
 from tests.workloads import mace_model, perovskite
 
 ROOT = Path(__file__).parents[1]
@@ -66,14 +64,6 @@ def run_python(code, *arguments, blocked=(), env=None):
 
 def snippets(page, language="python", which=slice(None)):
     return "".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)[which])
-
-
-def run_lammps(ranks, package, jobs, folder):
-    """The outcomes of `lammps_driver.run` for these keyword arguments."""
-    (folder / "jobs.json").write_text(json.dumps(jobs))
-    done = launch(ranks, "python", ROOT / "tests/lammps/driver.py", package, "jobs.json", folder=folder)
-    assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
-    return json.loads((folder / "jobs.json").read_text())
 
 
 def subject_of(model, args=None, **options):

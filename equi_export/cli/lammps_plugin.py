@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser("lammps-plugin", help="build `pair_style equi_export` for the installed LAMMPS")
     parser.set_defaults(run=_build)
     parser.add_argument("-o", "--output", type=Path, default=Path("equi_export_plugin.so"), metavar="OUT.so")

@@ -1,5 +1,1 @@
-"""A potential's package in LAMMPS: as a plugin that plugin.py builds, or through ML-IAP and Python with `attach`."""
-
-from equi_export.lammps.mliap import attach
-
-__all__ = ["attach"]
+"""`pair_style equi_export` for LAMMPS: its C++ source, and plugin.py, which compiles it."""

@@ -1,90 +1,44 @@
 // SPDX-License-Identifier: MIT
-// A potential's package for a C++ host: its manifest, the checks that come before its code is loaded, and a call.
-// Every failure is a std::runtime_error whose text follows the package's name.
+// Opens a potential's package, checks it as `equi_export.load` does, and calls it.
+// Every failure is a std::runtime_error whose text is meant to follow the package's name.
 #pragma once
 
-#include <ATen/ops/from_blob.h>
-#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
-#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include "json.h"
+#include "utils.h"
+
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/stack.h>
 #include <c10/core/DeviceGuard.h>
+#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+
 #include <dlfcn.h>
 #include <sys/utsname.h>
 
 #include <algorithm>
-#include <array>
 #include <cfloat>
 #include <cmath>
 #include <fstream>
-#include <iterator>
 #include <map>
 #include <set>
-#include <sstream>
+
+// Checks the CRC-32 of each member of a zip file. It is of miniz, which LibTorch holds but has no header for.
+extern "C" int mz_zip_validate_file_archive(const char* path, unsigned flags, int* error);
 
 namespace equi_export {
 
-using Words = std::vector<std::string>;
+using LAMMPS_NS::json, LAMMPS_NS::utils::split_words;
 
-// The manifest's values are JSON, and those that are read here hold only numbers and plain words.
-inline Words words_of(std::string text) {
-  std::replace_if(text.begin(), text.end(), [](char c) { return std::string("[]{}\",:").find(c) != std::string::npos; }, ' ');
-  std::istringstream stream(text);
-  return {std::istream_iterator<std::string>(stream), {}};
+// Nested lists of numbers or flags, in float64.
+inline at::Tensor tensor_of(const json& value) {
+  if (!value.is_array()) return at::scalar_tensor(value.is_boolean() ? value.get<bool>() : value.get<double>(), at::kDouble);
+  std::vector<at::Tensor> rows;
+  for (const json& row : value) rows.push_back(tensor_of(row));
+  return at::stack(rows);
 }
-
-enum class Seal { ABSENT, BROKEN, WHOLE };
-
-// A package ends with the CRC-32 of all its other bytes. LibTorch checks none of what it unpacks.
-inline Seal seal_of(const std::string& path) {
-  const std::string label = "equi_export crc32 ";
-  std::ifstream file(path, std::ios::binary | std::ios::ate);
-  if (!file) throw std::runtime_error("cannot be opened");
-  std::string seal(label.size() + 8, ' ');
-  int64_t left = int64_t(file.tellg()) - seal.size();
-  if (left < 0 || !file.seekg(left).read(seal.data(), seal.size()) || seal.rfind(label, 0)) return Seal::ABSENT;
-  std::array<uint32_t, 256> table;
-  for (uint32_t byte = 0; byte < 256; ++byte) {
-    table[byte] = byte;
-    for (int bit = 0; bit < 8; ++bit) table[byte] = table[byte] >> 1 ^ (table[byte] & 1 ? 0xEDB88320 : 0);
-  }
-  uint32_t crc = ~0u;
-  std::vector<char> block(1 << 20);
-  for (file.seekg(0); left > 0 && file.read(block.data(), std::min<int64_t>(left, block.size())); left -= file.gcount())
-    for (int64_t i = 0, count = file.gcount(); i < count; ++i) crc = table[(crc ^ block[i]) & 255] ^ crc >> 8;
-  return ~crc == std::strtoul(seal.c_str() + label.size(), nullptr, 16) ? Seal::WHOLE : Seal::BROKEN;
-}
-
-// An input besides the graph, such as the total charge. Every atom gets the same values.
-struct ExtraInput {
-  std::string name;
-  bool has_columns, is_whole;
-  size_t width;
-  double least = -DBL_MAX, most = DBL_MAX;
-  std::vector<double> values;
-
-  // `words` starts at an entry of the manifest's `extra_inputs`.
-  explicit ExtraInput(Words::const_iterator words) : name(words[1]), has_columns(words[3] != "null") {
-    width = has_columns ? std::stoul(words[3]) : 1;
-    if (words[7] != "null") values.assign(width, std::stod(words[7]));
-    const bool is_limited = words[9] != "null";
-    if (is_limited) least = std::stod(words[9]), most = std::stod(words[10]);
-    is_whole = words[11 + is_limited] == "true";
-  }
-
-  void check() const {
-    if (values.size() != width)
-      throw std::runtime_error("needs " + std::to_string(width) + " number(s) after `" + name + "` in the pair_style command");
-    for (double value : values) {
-      if (value >= least && value <= most && !(is_whole && value != std::round(value))) continue;
-      std::ostringstream message;
-      message << "takes " << (is_whole ? "a whole" : "a finite") << " number as " << name;
-      if (most < DBL_MAX) message << ", from " << least << " to " << most;
-      message << ", and got " << value;
-      throw std::runtime_error(message.str());
-    }
-  }
-};
 
 // Such as "sm_90". The driver is asked by name, so that the plugin needs no CUDA toolkit to build.
 inline std::string gpu_architecture(int index) {
@@ -94,36 +48,39 @@ inline std::string gpu_architecture(int index) {
     const auto function = reinterpret_cast<int (*)(decltype(arguments)...)>(driver ? dlsym(driver, name) : nullptr);
     if (!function) throw std::runtime_error("needs the CUDA driver, and libcuda.so.1 cannot be loaded");
     if (const int code = function(arguments...))
-      throw std::runtime_error("cannot use GPU " + std::to_string(index) + ": " + name + " gave CUDA error " + std::to_string(code));
+      throw std::runtime_error(fmt::format("cannot use GPU {}: {} gave CUDA error {}", index, name, code));
   };
   int gpu, major, minor;
   ask("cuInit", 0u);
   ask("cuDeviceGet", &gpu, index);
   ask("cuDeviceGetAttribute", &major, MAJOR, gpu);
   ask("cuDeviceGetAttribute", &minor, MINOR, gpu);
-  return "sm_" + std::to_string(major) + std::to_string(minor);
+  return fmt::format("sm_{}{}", major, minor);
 }
 
-using Settings = std::map<std::string, std::vector<double>>;
+using ExtraInputs = std::map<std::string, std::vector<double>>;  // by name, such as total_charge
 
 class Package {
  public:
   double cutoff, shortest_edge = 0;
+  int layers;
   std::set<int64_t> elements;
+  bool has_exchanges, needs_gpu;
   int64_t widest_exchange = 0;  // in bytes for an atom
-  bool is_float64, needs_gpu;
 
   // Reads and checks the package. None of its code runs before `load`.
   explicit Package(const std::string& path) : path(path) {
     read_manifest();
     check_machine();
-    cutoff = std::stod(word("cutoff"));
-    is_float64 = word("dtype") == "float64";
-    for (const auto& number : field("elements")) elements.insert(std::stoll(number));
-    for (const auto& bytes : field("exchanges")) widest_exchange = std::max<int64_t>(widest_exchange, std::stoll(bytes));
-    const Words tables = field("tables");
-    if (auto key = std::find(tables.begin(), tables.end(), "shortest"); key != tables.end()) shortest_edge = std::stod(key[1]);
-    needs_gpu = word("device") == "cuda";
+    cutoff = field("cutoff");
+    layers = field("layers");
+    field("elements").get_to(elements);
+    has_exchanges = !field("exchanges").is_null();
+    for (const int64_t bytes : field("exchanges")) widest_exchange = std::max(widest_exchange, bytes);
+    if (const json tables = field("tables"); !tables.is_null()) shortest_edge = tables.at("shortest");
+    needs_gpu = field("device") == "cuda";
+    const std::map<std::string, at::ScalarType> types{{"int64", at::kLong}, {"bool", at::kBool}, {"float32", at::kFloat}, {"float64", at::kDouble}};
+    for (const json& input : field("inputs")) input_types.push_back(types.at(input.at("dtype")));
   }
 
   // A CUDA package takes GPU number `rank_on_node`, modulo the GPUs of this machine.
@@ -132,25 +89,31 @@ class Package {
       const int count = at::hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0;
       if (!count) throw std::runtime_error("needs a CUDA GPU, and torch finds none");
       const int index = rank_on_node % count;
-      if (const std::string found = gpu_architecture(index); found != word("gpu_architecture"))
-        refuse("was built for a GPU of architecture " + word("gpu_architecture") + ", and GPU " + std::to_string(index) + " is " + found);
+      if (const std::string needed = field("gpu_architecture"), found = gpu_architecture(index); found != needed)
+        refuse(fmt::format("was built for a GPU of architecture {}, and GPU {} is {}", needed, index, found));
       device = at::Device(at::kCUDA, index);
     }
     const c10::DeviceGuard guard(device);
     loader = std::make_unique<torch::inductor::AOTIModelPackageLoader>(path, "model", false, 1, device.index());
+    if (const json answer = field("known_answer"); !answer.is_null()) check_answer(answer);
   }
 
-  // Gives the extra inputs these values, or their defaults.
-  void set(Settings settings) {
-    extras.clear();
-    const Words words = has("extra_inputs") ? field("extra_inputs") : Words();
-    for (auto word = words.begin(); words.end() - word > 11; ++word) {
-      if (word[0] != "name" || word[2] != "width" || word[4] != "per_atom") continue;
-      ExtraInput& extra = extras.emplace_back(word);
-      if (auto given = settings.extract(extra.name)) extra.values = given.mapped();
-      extra.check();
+  // Gives the extra inputs these values, or their defaults. Every atom gets the same.
+  void set(ExtraInputs given) {
+    extra_rows.clear();
+    for (const json& input : field("extra_inputs")) {
+      const std::string name = input.at("name");
+      const bool is_scalar = input.at("width").is_null();
+      const size_t width = is_scalar ? 1 : input.at("width").get<size_t>();
+      std::vector<double> values;
+      if (!input.at("default").is_null()) values.assign(width, input.at("default").get<double>());
+      if (auto entry = given.extract(name)) values = entry.mapped();
+      if (values.size() != width)
+        throw std::runtime_error(fmt::format("needs {} number(s) after `{}` in the pair_style command", width, name));
+      for (double value : values) check_value(input, value);
+      extra_rows.push_back(tensor_of(is_scalar ? json(values[0]) : json(values)));
     }
-    if (!settings.empty()) throw std::runtime_error("has no input " + settings.begin()->first);
+    if (!given.empty()) throw std::runtime_error("has no input " + given.begin()->first);
   }
 
   struct Result {
@@ -160,21 +123,15 @@ class Package {
   // `ends` holds all centres, then all neighbours. `owned` has an entry for each of the first atoms.
   Result operator()(std::vector<int64_t>& numbers, std::vector<int64_t>& ends, std::vector<double>& vectors,
                     std::vector<uint8_t>& owned) {
-    const int64_t edges = ends.size() / 2;
-    const c10::DeviceGuard guard(device);
-    const at::ScalarType type = is_float64 ? at::kDouble : at::kFloat;
+    const int64_t atoms = numbers.size(), edges = ends.size() / 2;
     std::vector<at::Tensor> inputs{
-        at::from_blob(numbers.data(), {int64_t(numbers.size())}, at::kLong).to(device),
-        at::from_blob(ends.data(), {2, edges}, at::kLong).to(device),
-        at::from_blob(vectors.data(), {edges, 3}, at::kDouble).to(type).to(device),
-        at::from_blob(owned.data(), {int64_t(owned.size())}, at::kBool).to(device),
+        at::from_blob(numbers.data(), {atoms}, at::kLong),
+        at::from_blob(ends.data(), {2, edges}, at::kLong),
+        at::from_blob(vectors.data(), {edges, 3}, at::kDouble),
+        at::from_blob(owned.data(), {int64_t(owned.size())}, at::kBool),
     };
-    for (ExtraInput& extra : extras) {
-      const at::Tensor row = at::from_blob(extra.values.data(), {1, int64_t(extra.width)}, at::kDouble).to(type).to(device);
-      const at::Tensor rows = row.repeat({int64_t(numbers.size()), 1});
-      inputs.push_back(extra.has_columns ? rows : rows.squeeze(1));
-    }
-    const std::vector<at::Tensor> outputs = loader->run(inputs);
+    for (const at::Tensor& row : extra_rows) inputs.push_back(row.dim() ? row.repeat({atoms, 1}) : row.repeat({atoms}));
+    const std::vector<at::Tensor> outputs = run(inputs);
     return {outputs[0].cpu().contiguous(), outputs[3].cpu().to(at::kDouble).contiguous()};
   }
 
@@ -183,46 +140,77 @@ class Package {
   std::unordered_map<std::string, std::string> metadata;
   std::unique_ptr<torch::inductor::AOTIModelPackageLoader> loader;
   at::Device device = at::kCPU;
-  std::vector<ExtraInput> extras;
+  std::vector<at::ScalarType> input_types;
+  std::vector<at::Tensor> extra_rows;
 
-  bool has(const std::string& name) const { return metadata.count("equi_export." + name); }
-  Words field(const std::string& name) const { return words_of(metadata.at("equi_export." + name)); }
-  std::string word(const std::string& name) const { return field(name).at(0); }
+  // A field of the manifest. Null if the package is too old to have it, which a loop takes as an empty list.
+  json field(const std::string& name) const {
+    const auto found = metadata.find("equi_export." + name);
+    return found == metadata.end() ? json() : json::parse(found->second);
+  }
+
+  std::vector<at::Tensor> run(std::vector<at::Tensor> inputs) {
+    const c10::DeviceGuard guard(device);
+    for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = inputs[i].to(input_types.at(i)).to(device);
+    return loader->run(inputs);
+  }
 
   void read_manifest() {
     const std::runtime_error damaged("is truncated, damaged or not a package of equi_export. Copy or export it again");
-    const Seal seal = seal_of(path);
-    if (seal == Seal::BROKEN) throw damaged;
+    if (!std::ifstream(path)) throw std::runtime_error("cannot be opened");
+    if (!mz_zip_validate_file_archive(path.c_str(), 0, nullptr)) throw damaged;  // the loader checks nothing that it unpacks
     try {
       metadata = torch::inductor::AOTIModelPackageLoader::load_metadata_from_package(path, "model");
     } catch (const std::exception&) {
       throw damaged;
     }
-    if (!has("format")) throw damaged;
-    if (word("format") != "1") throw std::runtime_error("has a newer format. Upgrade equi_export, and build the plugin again");
-    if (word("kind") != "potential") throw std::runtime_error("is not a potential");
-    if (!has("exchanges")) throw std::runtime_error("is from before ranks could exchange features. Export it again");
-    if (seal != Seal::WHOLE) throw damaged;
-    if (word("local") != "true") throw std::runtime_error("is not local: its atoms all affect each other, and a rank sees only some");
-    if (field("exchanges") == Words{"null"})
-      throw std::runtime_error("has an op across which ranks cannot exchange features. Use equi_export.lammps.attach");
+    if (field("format").is_null()) throw damaged;
+    if (field("format") != 1) throw std::runtime_error("has a newer format. Upgrade equi_export, and build the plugin again");
+    if (field("kind") != "potential") throw std::runtime_error("is not a potential");
+    if (field("local") == false) throw std::runtime_error("is not local: its atoms all affect each other, and a rank sees only some");
   }
 
   static void refuse(const std::string& cause) { throw std::runtime_error(cause + ". Export it again on this machine"); }
 
   void check_machine() const {
-    const uint64_t abi = aoti_torch_abi_version();
-    const std::string release = std::to_string(abi >> 56) + "." + std::to_string(abi >> 48 & 255) + ".";
-    if (word("torch").rfind(release, 0)) refuse("was built with torch " + word("torch") + ", and the plugin has torch " + release + "x");
+    const std::string torch = field("torch"), platform = field("platform");
+    const std::pair<int, int> theirs(std::stoi(torch), std::stoi(torch.substr(torch.find('.') + 1)));
+    const std::pair<int, int> ours(aoti_torch_abi_version() >> 56, aoti_torch_abi_version() >> 48 & 255);
+    // A newer torch keeps the C interface that a package calls, and the known answer shows whether that is enough.
+    if (theirs > ours || (theirs < ours && field("known_answer").is_null()))
+      refuse(fmt::format("was built with torch {}, and the plugin has torch {}.{}", torch, ours.first, ours.second));
     utsname system;
     uname(&system);
-    if (word("platform") != std::string(system.sysname) + "-" + system.machine) refuse("was built for " + word("platform"));
+    if (platform != std::string(system.sysname) + "-" + system.machine) refuse("was built for " + platform);
     std::ifstream cpuinfo("/proc/cpuinfo");
     std::string line;
-    while (std::getline(cpuinfo, line) && line.rfind("flags", 0) && line.rfind("Features", 0)) {}
-    const Words here = words_of(line);
-    for (const auto& feature : field("cpu_features"))
-      if (std::find(here.begin(), here.end(), feature) == here.end()) refuse("needs the CPU feature " + feature + ", which this machine lacks");
+    while (std::getline(cpuinfo, line) && !line.starts_with("flags") && !line.starts_with("Features")) {}
+    const std::vector<std::string> here = split_words(line);
+    for (const std::string feature : field("cpu_features"))
+      if (!std::ranges::count(here, feature)) refuse("needs the CPU feature " + feature + ", which this machine lacks");
+  }
+
+  // The manifest holds a small structure and its results at export. The bounds are those of package/known_answer.py.
+  void check_answer(const json& answer) {
+    std::vector<at::Tensor> inputs;
+    for (const json& input : field("inputs")) inputs.push_back(tensor_of(answer.at("inputs").at(input.at("name").get<std::string>())));
+    const std::vector<at::Tensor> outputs = run(inputs);
+    const double tolerance = answer.at("precision") == "float64" ? 1e-9 : 5e-5;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const std::string name = field("outputs").at(i).at("name");
+      const at::Tensor expected = tensor_of(answer.at("outputs").at(name)), actual = outputs[i].cpu().to(at::kDouble);
+      if (actual.sizes() != expected.sizes() || !actual.allclose(expected, 0, tolerance * expected.abs().max().item<double>()))
+        refuse("gives other " + name + " than it did at export");
+    }
+  }
+
+  // `input` is an entry of the manifest's `extra_inputs`.
+  static void check_value(const json& input, double value) {
+    const bool is_whole = input.at("integer"), is_limited = !input.at("limits").is_null();
+    const auto [least, most] = is_limited ? input.at("limits").get<std::pair<double, double>>() : std::pair(-DBL_MAX, DBL_MAX);
+    if (value >= least && value <= most && (!is_whole || value == std::round(value))) return;
+    throw std::runtime_error(fmt::format("takes a {} number as {}{}, and got {}", is_whole ? "whole" : "finite",
+                                         input.at("name").get<std::string>(), is_limited ? fmt::format(", from {} to {}", least, most) : "", value));
   }
 };
 

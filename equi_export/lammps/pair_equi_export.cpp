@@ -2,7 +2,9 @@
 // Copyright (c) the equi_export developers. This file is under the MIT licence, and not the project's Apache-2.0,
 // because it is compiled with LAMMPS's headers, which are under GPL-2.
 //
-// `pair_style equi_export`: each rank computes its own atoms, and the package exchanges their features between layers.
+// `pair_style equi_export`. Each rank computes its own atoms' energies, and gets their neighbours' features in one of two ways.
+// A package with exchanges asks the other ranks for them between layers. Any other package computes them itself, from a
+// shell of ghost atoms that is layers x cutoff deep.
 #include "aoti/host.h"
 #include "lammps/compatibility.h"
 #include "lammps/neighbours.h"
@@ -10,18 +12,10 @@
 #include "lammps/placement.h"
 #include "lammps/script.h"
 
-#include "atom.h"
-#include "comm.h"
-#include "error.h"
-#include "force.h"
 #include "memory.h"
-#include "modify.h"
 #include "pair.h"
 
 #include <dlfcn.h>
-
-#include <cmath>
-#include <cstring>
 
 using namespace LAMMPS_NS;
 using equi_export::NO_ELEMENT, equi_export::SYMBOLS;
@@ -80,8 +74,9 @@ class PairEquiExport : public Pair {
     }
     is_checked = false;
     given_pairs.clear();
+    if (!package->has_exchanges) script.request_shell(package->layers * package->cutoff);
     // LAMMPS sizes its buffers by the top style, and `hybrid` asked this one before it had a package.
-    comm_forward = comm_reverse = doubles_for(package->widest_exchange);
+    comm_forward = comm_reverse = std::max(1, doubles_for(package->widest_exchange));  // a shell exchanges one number
     force->pair->comm_forward = std::max(force->pair->comm_forward, comm_forward);
     force->pair->comm_reverse = std::max(force->pair->comm_reverse, comm_reverse);
   }
@@ -100,14 +95,16 @@ class PairEquiExport : public Pair {
     if (!is_checked) script.check(), check_given_pairs();
     is_checked = true;
     script.rebuild_in_time();
+    if (!package->has_exchanges) script.check_shell(package->layers * package->cutoff);
     ev_init(eflag, vflag);
     collect_graph();
+    if (!package->has_exchanges && numbers.empty()) return;  // no other rank waits for this one
     const equi_export::Host host{[](void* self, void* rows, int64_t columns, int64_t element_bytes, bool reverse) {
                       static_cast<PairEquiExport*>(self)->exchange(rows, columns, element_bytes, reverse);
                     },
                     this};
     equi_export::Package::Result result;
-    active_host = &host;
+    active_host = package->has_exchanges ? &host : nullptr;
     try {
       result = (*package)(numbers, ends, vectors, owned);
     } catch (const std::exception& failure) {
@@ -140,11 +137,13 @@ class PairEquiExport : public Pair {
 
  private:
   std::unique_ptr<equi_export::Package> package;
-  equi_export::Settings inputs;
-  std::vector<int64_t> number_of_type, numbers, ends, neighbours;
+  equi_export::ExtraInputs inputs;
+  std::vector<int64_t> number_of_type;
+  // The package's inputs, and LAMMPS's indices of the two atoms of each edge.
+  std::vector<int64_t> numbers, ends;
   std::vector<double> vectors;
   std::vector<uint8_t> owned;
-  std::vector<int> present;  // the atoms and ghosts that the model sees
+  std::vector<std::pair<int, int>> edges;
   equi_export::NeighbourSearch search;
   const equi_export::Script script{lmp, number_of_type};
   std::set<std::pair<int, int>> given_pairs;  // of types, which LAMMPS has given this style for the run
@@ -201,9 +200,11 @@ class PairEquiExport : public Pair {
     if (failed) error->one(FLERR, failure);
   }
 
+  // `symbol` may be in either case, or be the atomic number itself.
   int64_t atomic_number(const std::string& symbol, const char* path) {
     if (symbol == "NULL") return NO_ELEMENT;
-    const int64_t number = std::find(SYMBOLS.begin(), SYMBOLS.end(), symbol) - SYMBOLS.begin();
+    const int64_t number = utils::is_integer(symbol) ? std::atoll(symbol.c_str())
+                                                     : std::ranges::find(SYMBOLS, utils::lowercase(symbol), utils::lowercase) - SYMBOLS.begin();
     if (package->elements.count(number)) return number;
     std::string known;
     for (int64_t element : package->elements) known += " " + SYMBOLS.at(element);
@@ -220,30 +221,57 @@ class PairEquiExport : public Pair {
                      "hybrid/overlay to add to the model, or the element NULL to leave a whole type to another style", i, j);
   }
 
+  // A number for each atom and ghost, which the periodic images of one atom share. A script need not have atom IDs.
+  std::vector<int64_t> identities() {
+    std::vector<int64_t> found(atom->nlocal + atom->nghost);
+    std::iota(found.begin(), found.begin() + atom->nlocal, int64_t(comm->me) << 32);
+    exchange(found.data(), 1, sizeof(int64_t), false);
+    return found;
+  }
+
+  // The graph starts with the edges of the rank's own atoms. With exchanges that is all, and its nodes are LAMMPS's atoms
+  // and ghosts. In a shell, each further layer adds the edges of the ghosts that the last one reached. Periodic images
+  // have the same features, so the first one reached stands for them all, and a single rank computes no ghost.
   void collect_graph() {
     const int local = atom->nlocal, all = local + atom->nghost, deleted = script.deleted_groups();
-    numbers.assign(all, *package->elements.begin());  // a stand-in, for atoms that the model does not see
-    owned.assign(local, false);
-    present.clear();
-    for (int i = 0; i < all; ++i) {
-      if (number_of_type[atom->type[i]] == NO_ELEMENT || atom->mask[i] & deleted) continue;
-      numbers[i] = number_of_type[atom->type[i]];
-      present.push_back(i);
-      if (i < local) owned[i] = true;
-    }
-    if (!search.bin(atom->x, present, package->cutoff)) error->one(FLERR, "pair_style equi_export: some positions are not finite");
-    ends.clear(), neighbours.clear(), vectors.clear();
+    const auto is_seen = [&](int i) { return number_of_type[atom->type[i]] != NO_ELEMENT && !(atom->mask[i] & deleted); };
+    std::vector<int> seen, atom_of_node(package->has_exchanges ? all : local);
+    for (int i = 0; i < all; ++i)
+      if (is_seen(i)) seen.push_back(i);
+    if (!search.bin(atom->x, seen, package->cutoff)) error->one(FLERR, "pair_style equi_export: some positions are not finite");
+    std::iota(atom_of_node.begin(), atom_of_node.end(), 0);
+
+    const std::vector<int64_t> identity = package->has_exchanges ? std::vector<int64_t>() : identities();
+    std::unordered_map<int64_t, int> node_of_identity;
+    const auto node_of = [&](int j) -> int {
+      if (package->has_exchanges) return j;
+      if (identity[j] >> 32 == comm->me) return uint32_t(identity[j]);  // one of the rank's own atoms, or its image
+      const auto [entry, is_new] = node_of_identity.try_emplace(identity[j], atom_of_node.size());
+      if (is_new) atom_of_node.push_back(j);
+      return entry->second;
+    };
+
+    std::vector<int64_t> neighbours;
+    ends.clear(), edges.clear(), vectors.clear();
     // The margin is for float32, in which the package measures an edge again.
     const double shortest = std::pow(package->shortest_edge * (1 + 1e-5), 2);
-    for (int i = 0; i < local; ++i) {
-      if (!owned[i]) continue;
-      search.around(i, atom->x[i], [&](int j, const auto& r, double square) {
-        if (square <= shortest) refuse_close_pair(i, j, std::sqrt(square));
-        ends.push_back(i), neighbours.push_back(j);
-        vectors.insert(vectors.end(), r.begin(), r.end());
-      });
-    }
+    for (int layer = 0, node = 0; layer < (package->has_exchanges ? 1 : package->layers); ++layer)
+      for (const int reached = layer ? atom_of_node.size() : local; node < reached; ++node) {
+        const int i = atom_of_node[node];
+        if (!is_seen(i)) continue;
+        search.around(i, atom->x[i], [&](int j, const auto& r, double square) {
+          if (square <= shortest) refuse_close_pair(i, j, std::sqrt(square));
+          ends.push_back(node), neighbours.push_back(node_of(j));
+          edges.emplace_back(i, j);
+          vectors.insert(vectors.end(), r.begin(), r.end());
+        });
+      }
     ends.insert(ends.end(), neighbours.begin(), neighbours.end());
+
+    numbers.clear();  // an atom that the model does not see has no edges, and any element will do for it
+    for (int i : atom_of_node) numbers.push_back(is_seen(i) ? number_of_type[atom->type[i]] : *package->elements.begin());
+    owned.assign(package->has_exchanges ? local : numbers.size(), false);
+    for (int i = 0; i < local; ++i) owned[i] = is_seen(i);
   }
 
   void refuse_close_pair(int i, int j, double distance) const {
@@ -260,8 +288,8 @@ class PairEquiExport : public Pair {
       if (eflag_global) eng_vdwl += energies[i];
       if (eflag_atom) eatom[i] += energies[i];
     }
-    for (size_t edge = 0; edge < neighbours.size(); ++edge) {
-      const int64_t i = ends[edge], j = neighbours[edge];
+    for (size_t edge = 0; edge < edges.size(); ++edge) {
+      const auto [i, j] = edges[edge];
       const double *g = gradients + 3 * edge, *r = &vectors[3 * edge];
       for (int axis = 0; axis < 3; ++axis) atom->f[i][axis] += g[axis], atom->f[j][axis] -= g[axis], check += g[axis];
       if (!vflag_either) continue;

@@ -11,10 +11,7 @@
 #include "neighbor.h"
 #include "update.h"
 
-#include <cmath>
 #include <cstring>
-#include <set>
-#include <vector>
 
 namespace equi_export {
 
@@ -22,7 +19,8 @@ using namespace LAMMPS_NS;
 
 constexpr int64_t NO_ELEMENT = -1;  // of a type that `hybrid` leaves to another style
 constexpr double MASSES[] = {EQUI_MASSES};
-const Words SYMBOLS = words_of(EQUI_SYMBOLS);
+constexpr double MASS_MARGIN = 0.6;  // a mass this near fits an element, even if it was rounded to a whole number
+const std::vector<std::string> SYMBOLS = split_words(EQUI_SYMBOLS);
 
 class Script : protected Pointers {
  public:
@@ -48,6 +46,18 @@ class Script : protected Pointers {
     if (neighbor->every == 1 && neighbor->delay <= 1 && !neighbor->build_once) return;
     warn("uses `neigh_modify every 1 delay 0 once no`, so that the model misses no neighbour");
     neighbor->every = 1, neighbor->delay = neighbor->build_once = 0;
+  }
+
+  // Asks for ghosts within `reach`. A pair cutoff that long would also do, but would swell the lists of other styles and computes.
+  void request_shell(double reach) const {
+    if (comm->cutghostuser >= reach + neighbor->skin) return;
+    comm->cutghostuser = reach + neighbor->skin;
+    warn(fmt::format("uses `comm_modify cutoff {:.6g}`, because this package cannot exchange features between ranks", comm->cutghostuser));
+  }
+
+  void check_shell(double reach) const {
+    if (comm->mode != Comm::SINGLE) refuse("needs `comm_modify mode single` for this package's shell of ghost atoms");
+    if (comm->cutghostuser < reach + neighbor->skin) refuse("needs a run without `pre no` after a change of the skin or of `comm_modify cutoff`");
   }
 
   // To try a deletion, fix gcmc and fix charge/regulation leave the atom in place, and move it to a group of their own
@@ -113,7 +123,7 @@ class Script : protected Pointers {
     int64_t best = number_of_type[type];
     const auto miss = [&](int64_t number) { return std::abs(MASSES[number] - atom->mass[type]); };
     for (int64_t number : number_of_type)
-      if (number != NO_ELEMENT && miss(number) < std::min(miss(best), EQUI_MASS_MARGIN)) best = number;
+      if (number != NO_ELEMENT && miss(number) < std::min(miss(best), MASS_MARGIN)) best = number;
     return best;
   }
 

@@ -13,7 +13,7 @@ from equi_export import cli
 from equi_export.ase import Calculator
 from equi_export.compiler.radial import tables
 from equi_export.structures.extras import extras_of
-from tests.lammps.launch import missing_lammps, write_data
+from tests.lammps.launch import write_data
 from tests.lammps.scripts import assert_recorded_matches, build_plugin, needs_lammps, record, run, start
 from tests.potentials.test_mace import run_with_torch_alone
 from tests.support import (
@@ -22,7 +22,6 @@ from tests.support import (
     graph,
     properties,
     properties_of_outputs,
-    run_lammps,
     small_mace,
     structures,
 )
@@ -165,13 +164,3 @@ def test_the_pair_style_takes_them_on_two_ranks(packages, mace, shared_file, tmp
         assert_recorded_matches(tmp_path, name, Reference(), 1e-8)
     for settings, message in [("total_charge 9", "from -5 to 5, and got 9"), ("charge 1", "has no input charge")]:
         assert message in run(2, plugin, script(settings) + "run 0", tmp_path, succeeds=False)
-
-
-@pytest.mark.skipif(bool(missing_lammps()), reason=str(missing_lammps()))
-def test_attach_takes_them(packages, reference, tmp_path):
-    write_data(tmp_path / "data", atoms := perovskite(2))
-    jobs = [{"data": "data", **inputs} for inputs in ({"total_charge": -1, "total_spin": 2}, {"total_charge": 9})]
-    ion, refusal = run_lammps(1, packages[False].path, jobs, tmp_path)
-    atoms.info.update(charge=-1, spin=2)
-    assert_matches(np.reshape(ion["forces"], (-1, 3)), reference.get_forces(atoms), 1e-8)
-    assert "from -5 to 5" in refusal

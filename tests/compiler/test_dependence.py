@@ -12,7 +12,6 @@ from equi_export.compiler.radial import pairs
 from equi_export.potentials.structures import chain, cluster
 from equi_export.structures.evaluation import evaluate, graph_of
 from equi_export.structures.neighbours import NeighbourList
-from equi_export.structures.shell import Shell
 from tests.compiler.small_potentials import (
     GLOBAL_STEPS,
     LOCAL_STEPS,
@@ -117,11 +116,12 @@ def test_structures_of_a_model_that_is_not_local_are_computed_alone():
 def test_the_reach_is_derived_where_the_adapter_claims_too_little(steps):
     with pytest.warns(UserWarning, match="needs 2 layers of edges, where its adapter says 1"):
         subject, manifest = frozen_subject(Assembled(*steps, layers=1))
-    positions = np.arange(7)[:, None] * [2.1, 0.3, 0.0]
+    positions = np.arange(7)[:, None] * [2.1, 0.3, 0.0]  # only adjacent atoms are within the cutoff
 
     def energy_of_first_atom(layers):
-        atoms, edge_index, _, vectors = Shell(4.0, layers, 0).graph(positions, np.arange(7), 1)
-        inputs = map(torch.tensor, (np.full(len(atoms), 8), edge_index, vectors, atoms == 0))
+        edge_index = np.array([(i, j) for i in range(layers) for j in (i - 1, i + 1) if j >= 0]).T
+        vectors = positions[edge_index[1]] - positions[edge_index[0]]
+        inputs = map(torch.tensor, (np.full(layers + 1, 8), edge_index, vectors, np.arange(layers + 1) == 0))
         return subject.module(*inputs)["energies"][0].item()
 
     assert energy_of_first_atom(manifest["layers"]) == pytest.approx(energy_of_first_atom(6), abs=1e-13)

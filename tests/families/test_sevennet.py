@@ -13,7 +13,7 @@ import equi_export
 from equi_export import cli
 from equi_export.ase import Calculator
 from equi_export.potentials.model_files import load_model
-from tests.lammps.launch import missing_lammps, write_data
+from tests.lammps.launch import write_data
 from tests.lammps.scripts import assert_systems_match, build_plugin, needs_lammps, run, start
 from tests.support import (
     assert_matches,
@@ -21,7 +21,6 @@ from tests.support import (
     graph,
     properties,
     properties_of_outputs,
-    run_lammps,
     run_python,
     structures,
     subject_of,
@@ -83,18 +82,6 @@ def test_tables_put_a_knot_on_the_kink_of_its_envelope():
     atoms = structures()["triclinic"]
     expected = properties(SevenNetCalculator("7net-0", device="cpu"), atoms)
     assert_matches(properties_of_outputs(subject.module(*graph(atoms, 6.0, torch.float32)), atoms), expected, 2e-5)
-
-
-@pytest.mark.skipif(bool(missing_lammps()), reason=str(missing_lammps()))
-def test_md_on_two_lammps_ranks_conserves_energy(package_file, tmp_path):
-    write_data(tmp_path / "data", perovskite((4, 2, 2)))
-    job = {"data": "data", "after": ["velocity all create 600 1", "fix 1 all nve", "timestep 0.0005"], "steps": 60}
-    [found] = run_lammps(2, package_file("7net-0"), [job], tmp_path)
-    assert isinstance(found, dict), found
-    assert min(found["owned"]) > 20
-    potential, total = np.ptp(found["history"], axis=0)
-    assert potential > 1
-    assert total < 2e-3 * potential
 
 
 @needs_lammps

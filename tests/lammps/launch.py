@@ -1,4 +1,4 @@
-"""Starting LAMMPS, or its Python, on some ranks of this machine. The benchmarks use this too."""
+"""Starting LAMMPS on some ranks of this machine. The benchmarks use this too."""
 
 from __future__ import annotations
 
@@ -6,21 +6,12 @@ import functools
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[2]
-# The folder of a conda environment with LAMMPS, for the same Python release as this one.
-PREFIX = Path(os.environ.get("EQUI_EXPORT_LAMMPS") or ROOT / ".venv-lammps")
 PYPI_PREFIX = ROOT / ".venv-lammps-pypi"  # from `scripts/environment.sh lammps`
 _OWN_NETWORK = ("unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
-
-
-def missing_lammps() -> str | None:
-    if (PREFIX / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages" / "lammps").is_dir():
-        return None
-    return f"there is no LAMMPS for this Python in {PREFIX}: see docs/deployment.md, or set EQUI_EXPORT_LAMMPS"
 
 
 @functools.cache
@@ -30,24 +21,15 @@ def _isolation() -> tuple[str, ...]:
     return _OWN_NETWORK if works else ()
 
 
-def launch(ranks: int, program: str, *arguments: Any, folder: Path = ROOT) -> subprocess.CompletedProcess[str]:
-    """`program` is "lmp" or "python". It imports torch and equi_export from where this process does."""
-    mpirun = [PREFIX / "bin/mpirun", "-np", ranks, "--oversubscribe", "--allow-run-as-root", "--bind-to", "none"]
-    mpirun += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm", "--prtemca", "prte_if_include", "lo"]
-    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    packages = [*given, str(ROOT), *(path for path in sys.path if path.endswith("-packages"))]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(packages), "OMP_NUM_THREADS": "1"}
-    environment["PATH"] = os.pathsep.join([str(PREFIX / "bin"), os.environ["PATH"]])
-    command = [*_isolation(), *map(str, [*mpirun, PREFIX / "bin" / program, *arguments])]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
+def run_on_ranks(ranks: int, *command: Any, folder: Path) -> subprocess.CompletedProcess[str]:
+    """Run a command under the MPI of PyPI's LAMMPS, with one thread a rank."""
+    mpiexec = [*_isolation(), PYPI_PREFIX / "bin/mpiexec", "-launcher", "fork", "-hosts", "localhost", "-n", ranks]
+    words, environment = list(map(str, [*mpiexec, *command])), {**os.environ, "OMP_NUM_THREADS": "1"}
+    return subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
 
 
 def run_lmp(ranks: int, *arguments: Any, folder: Path) -> subprocess.CompletedProcess[str]:
-    """Run PyPI's `lmp`, with one thread a rank."""
-    mpiexec = [PYPI_PREFIX / "bin/mpiexec", "-launcher", "fork", "-hosts", "localhost", "-n", ranks]
-    command = [*_isolation(), *map(str, [*mpiexec, PYPI_PREFIX / "bin/lmp", *arguments])]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
+    return run_on_ranks(ranks, PYPI_PREFIX / "bin/lmp", *arguments, folder=folder)
 
 
 def write_data(path: Path, atoms: Any) -> None:

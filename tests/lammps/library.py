@@ -1,4 +1,4 @@
-"""Runs input scripts in PyPI's LAMMPS as a library: lammps_library.py PREFIX SCRIPT... -- [LAMMPS'S OPTIONS]
+"""Runs input scripts in PyPI's LAMMPS as a library: library.py PREFIX SCRIPT... -- [LAMMPS'S OPTIONS]
 
 An error then ends one script and not the process, and the simulated GPU, which needs Python, can be present.
 Each process writes its errors, or "" for a script that ran, and the GPUs that it used to outcome.RANK.json.

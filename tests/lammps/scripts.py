@@ -1,8 +1,6 @@
 """Plain input scripts for `pair_style equi_export`, and their results against an ASE calculator."""
 
 import json
-import os
-import subprocess
 import sys
 
 import ase.io
@@ -11,7 +9,8 @@ import pytest
 from ase.calculators.lammps import Prism
 
 from equi_export import cli
-from tests.lammps.launch import PYPI_PREFIX, _isolation, run_lmp, write_data
+from equi_export.package.archive import read_manifest, write_package
+from tests.lammps.launch import PYPI_PREFIX, run_lmp, run_on_ranks, write_data
 from tests.support import ROOT, assert_matches, structures
 from tests.workloads import perovskite
 
@@ -40,6 +39,12 @@ def build_plugin(path):
     assert cli.main(["lammps-plugin", "-o", str(path), "--lammps", str(PYPI_PREFIX)]) == 0
 
 
+def without_exchanges(package, folder):
+    """A copy that the pair style has to run with a shell of ghost atoms."""
+    write_package(package, {**read_manifest(package), "exchanges": None}, folder / "shell.pt2")
+    return folder / "shell.pt2"
+
+
 def start(package, data, elements="O Ti Sr", before=""):
     return (
         f"clear\nunits metal\n{before}\nread_data {data}\npair_style equi_export\npair_coeff * * {package} {elements}\n"
@@ -59,16 +64,12 @@ def run(ranks, plugin, script, folder, succeeds=True):
 
 
 def outcomes_of(ranks, plugin, scripts, folder, options=(), through=()):
-    """What lammps_library.py reports for each rank. `through` is a command that each process is started by."""
+    """What library.py reports for each rank. `through` is a command that each process is started by."""
     names = [f"in.{number}" for number in range(len(scripts))]
     for name, script in zip(names, [f"plugin load {plugin}\n{scripts[0]}", *scripts[1:]]):
         (folder / name).write_text(script)
-    mpiexec = [*_isolation(), PYPI_PREFIX / "bin/mpiexec", "-launcher", "fork", "-hosts", "localhost", "-n", str(ranks)]
     program = [*through, sys.executable, ROOT / "tests/lammps/library.py", PYPI_PREFIX, *names, "--", *options]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [*mpiexec, *program], cwd=folder, env=environment, capture_output=True, text=True, timeout=900
-    )
+    done = run_on_ranks(ranks, *program, folder=folder)
     assert done.returncode == 0, (done.stdout + done.stderr)[-3000:]
     return [json.loads((folder / f"outcome.{rank}.json").read_text()) for rank in range(ranks)]
 

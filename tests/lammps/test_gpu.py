@@ -1,16 +1,13 @@
 """CUDA packages in LAMMPS against MACECalculator, on a GPU, real or simulated."""
 
-import numpy as np
-import pytest
 from ase import Atoms
 
 from equi_export.package.archive import read_manifest, write_package
 from tests import simulated_gpu
 from tests.gpu_support import ON_A_GPU, simulated_only
-from tests.lammps.launch import missing_lammps, write_data
-from tests.lammps.scripts import assert_recorded_matches, needs_lammps, outcomes_of, record, start
+from tests.lammps.launch import write_data
+from tests.lammps.scripts import assert_recorded_matches, needs_lammps, outcomes_of, record, start, without_exchanges
 from tests.mace_models import source
-from tests.support import assert_matches, run_lammps
 from tests.workloads import mace_calculator, perovskite
 
 pytestmark = ON_A_GPU
@@ -19,7 +16,7 @@ UNKNOWN_LAUNCHER = ("env", "-u", "MPI_LOCALRANKID", "SLURM_LOCALID=0")
 
 
 @needs_lammps
-def test_the_pair_style_matches_on_two_ranks_and_refuses_a_package_for_another_gpu(plugin, cuda_package, tmp_path):
+def test_exchanges_and_a_shell_match_on_two_ranks_and_another_gpu_is_refused(plugin, cuda_package, tmp_path):
     cluster = perovskite((2, 1, 1))
     cluster.translate([1, 1, 1])
     cluster.cell = [80, 20, 20]  # the second rank has no atoms
@@ -28,11 +25,12 @@ def test_the_pair_style_matches_on_two_ranks_and_refuses_a_package_for_another_g
         write_data(tmp_path / name, atoms)
     write_package(cuda_package(), {**read_manifest(cuda_package()), "gpu_architecture": "sm_52"}, tmp_path / "old.pt2")
     scripts = [start("old.pt2", "crystal"), *(start(cuda_package(), name) + record(name) for name in systems)]
+    scripts.append(start(without_exchanges(cuda_package(), tmp_path), "crystal") + record("shell"))
     outcomes = outcomes_of(2, plugin, scripts, tmp_path, through=UNKNOWN_LAUNCHER)
     refusal, *others = outcomes[0]["errors"]
     assert "old.pt2 was built for a GPU of architecture sm_52, and GPU 0 is sm_" in refusal
-    assert others == ["", ""]
-    for name in systems:
+    assert others == ["", "", ""]
+    for name in [*systems, "shell"]:
         assert_recorded_matches(tmp_path, name, mace_calculator(source("mp0", "toy")), 5e-5)
     if simulated_gpu.is_active():
         assert [outcome["gpus"] for outcome in outcomes] == [[0], [1]]
@@ -47,13 +45,3 @@ def test_replicas_of_one_rank_get_a_gpu_each(plugin, cuda_package, tmp_path):
     options = ["-partition", "2x1", "-in", "none"]
     outcomes = outcomes_of(2, plugin, [script], tmp_path, options, through=UNKNOWN_LAUNCHER)
     assert outcomes == [{"errors": [""], "gpus": [gpu]} for gpu in (0, 1)]
-
-
-@pytest.mark.skipif(bool(missing_lammps()), reason=str(missing_lammps()))
-def test_lammps_refuses_a_close_pair_and_then_runs(cuda_package, tmp_path):
-    write_data(tmp_path / "close", Atoms("OTi", positions=[(1, 1, 1), (1.1, 1, 1)], cell=[20] * 3, pbc=True))
-    write_data(tmp_path / "crystal", perovskite(2))
-    refusal, found = run_lammps(1, cuda_package(), [{"data": "close"}, {"data": "crystal"}], tmp_path)
-    assert "compute_forces failure" in refusal
-    expected = mace_calculator(source("mp0", "toy")).get_forces(perovskite(2))
-    assert_matches(np.reshape(found["forces"], (-1, 3)), expected, 5e-5)

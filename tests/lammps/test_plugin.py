@@ -1,7 +1,6 @@
 """`pair_style equi_export` in PyPI's LAMMPS, against MACECalculator."""
 
 import contextlib
-import gzip
 import re
 import shlex
 import shutil
@@ -14,8 +13,8 @@ from ase import Atoms
 import equi_export
 from equi_export import cli
 from equi_export.ase import Calculator
-from equi_export.lammps.plugin import _found
-from equi_export.package.archive import write_package
+from equi_export.lammps.plugin import _find
+from equi_export.package.archive import read_manifest, write_package
 from tests.compiler.small_potentials import LOCAL_STEPS, Assembled, onto_neighbours
 from tests.lammps.launch import PYPI_PREFIX, run_lmp, write_data
 from tests.lammps.scripts import (
@@ -26,6 +25,7 @@ from tests.lammps.scripts import (
     record,
     run,
     start,
+    without_exchanges,
 )
 from tests.support import ROOT, snippets
 from tests.workloads import mace_calculator, perovskite
@@ -66,7 +66,8 @@ def test_a_users_own_potential_that_also_sums_onto_neighbours_matches(plugin, tm
     steps = [LOCAL_STEPS[name][0] for name in ("ordered pairs, and a length from components", "attention")]
     package = equi_export.export(Assembled(onto_neighbours, *steps, layers=4, elements=(8, 22, 38)))
     assert len(package.manifest["exchanges"]) == 3
-    assert_systems_match(2, plugin, package.path, Calculator(package), 1e-8, tmp_path)
+    for path in (package.path, without_exchanges(package.path, tmp_path)):
+        assert_systems_match(2, plugin, path, Calculator(package), 1e-8, tmp_path)
 
 
 def test_it_stays_right_through_what_simulations_do(plugin, three_layers, reference, tmp_path):
@@ -105,15 +106,25 @@ pair_coeff * * equi_export {three_layers} O Ti NULL\npair_coeff * 3 zero\n"""
     assert np.loadtxt(tmp_path / "some.totals")[0] == pytest.approx(expected, rel=1e-10)
 
 
+def test_an_older_torchs_package_runs_and_elements_may_be_numbers(plugin, three_layers, reference, tmp_path):
+    write_data(tmp_path / "data", perovskite(1))
+    write_package(three_layers, {**read_manifest(three_layers), "torch": "2.1.0"}, tmp_path / "older.pt2")
+    run(1, plugin, start("older.pt2", "data", "8 ti SR") + record("older"), tmp_path)
+    assert_recorded_matches(tmp_path, "older", reference, 1e-8)
+
+
 def test_a_bad_setup_is_one_clear_error(plugin, three_layers, tmp_path):
     write_data(tmp_path / "data", perovskite(2))
     manifest, whole = equi_export.load(three_layers).manifest, three_layers.read_bytes()
-    changes = {"cpu": {"cpu_features": ["avx1024"]}, "torch": {"torch": "2.1.0"}, "global": {"local": False}}
-    for name, change in {**changes, "open": {"exchanges": None}, "gpu": {"device": "cuda"}}.items():
+    changes = {"cpu": {"cpu_features": ["avx1024"]}, "newer": {"torch": "2.99.0"}, "global": {"local": False}}
+    changes["gpu"] = {"device": "cuda"}
+    answer = manifest["known_answer"]
+    changes["wrong"] = {"known_answer": answer | {"outputs": answer["outputs"] | {"energies": [1.0] * 5}}}
+    changes["unproven"] = {"torch": "2.1.0", "known_answer": None}
+    for name, change in changes.items():
         write_package(three_layers, {**manifest, **change}, tmp_path / f"{name}.pt2")
     (tmp_path / "cut.pt2").write_bytes(whole[: len(whole) // 2])
     (tmp_path / "flipped.pt2").write_bytes(whole[:99_999] + bytes([whole[99_999] ^ 1]) + whole[100_000:])
-    (tmp_path / "old.pt2").write_bytes(gzip.decompress((ROOT / "tests/stored/mace-1.pt2.gz").read_bytes()))
     good = start(three_layers, "data")
     cases = [
         (good.replace("metal", "real"), "not `units real`"),
@@ -123,11 +134,11 @@ def test_a_bad_setup_is_one_clear_error(plugin, three_layers, tmp_path):
         (start("absent.pt2", "data"), "absent.pt2 cannot be opened"),
         (start("cut.pt2", "data"), "is truncated, damaged"),
         (start("flipped.pt2", "data"), "is truncated, damaged"),
-        (start("old.pt2", "data"), "is from before ranks could exchange"),
         (start("cpu.pt2", "data"), "needs the CPU feature avx1024"),
-        (start("torch.pt2", "data"), "was built with torch 2.1.0"),
+        (start("newer.pt2", "data"), "was built with torch 2.99.0"),
+        (start("unproven.pt2", "data"), "was built with torch 2.1.0"),
+        (start("wrong.pt2", "data"), "gives other energies than it did at export"),
         (start("global.pt2", "data"), "is not local"),
-        (start("open.pt2", "data"), "cannot exchange features"),
         (start("gpu.pt2", "data"), "needs a CUDA GPU"),
     ]
     errors = errors_of(2, plugin, [script + "run 0" for script, _ in cases], tmp_path)
@@ -160,6 +171,8 @@ def test_condas_lammps_gets_the_headers_of_its_own_update(update, wheel, tmp_pat
     for version in (f"2025.7.22.{number}" for number in ("0.2", "2.0", "4.0")):
         with zipfile.ZipFile(tmp_path / f"lammps-{version}-py3-none-any.whl", "w") as archive:
             archive.writestr("lammps/include/lammps/pair.h", version)
+            if version.endswith("4.0"):  # as on PyPI
+                archive.writestr("lammps/include/lammps/json.h", "")
             archive.writestr(f"lammps-{version}.dist-info/WHEEL", "Wheel-Version: 1.0")
             archive.writestr(
                 f"lammps-{version}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: lammps\nVersion: {version}"
@@ -169,6 +182,8 @@ def test_condas_lammps_gets_the_headers_of_its_own_update(update, wheel, tmp_pat
         (tmp_path / name).write_text(f"\0\nMassively Parallel Simulator - 22 Jul 2025{update}\n\n\0")
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
-    refusal = pytest.raises(OSError, match="Name a source tree of LAMMPS 22 Jul 2025 - Update 3")
-    with contextlib.nullcontext() if wheel else refusal, _found(tmp_path, None) as found:
-        assert (found.includes[0] / "pair.h").read_text() == f"2025.7.22.{wheel}"
+    refusal = pytest.raises(OSError, match=r"could not download lammps==2025.7.22.3.\*. Name the source tree")
+    with contextlib.nullcontext() if wheel else refusal:
+        own, with_json, _ = _find(tmp_path, None, tmp_path / "downloads").includes
+        assert (own / "pair.h").read_text() == f"2025.7.22.{wheel}"
+        assert (with_json / "json.h").exists()
