@@ -1,5 +1,6 @@
 """The whole manual as Sphinx builds it. A broken link or a docstring's bad markup is a warning, and so a failure."""
 
+import re
 import subprocess
 import sys
 
@@ -12,14 +13,12 @@ from tests.support import ROOT
 
 @pytest.mark.slow
 def test_the_manual_builds_without_warnings_and_describes_every_public_name(tmp_path):
-    from sphinx.util.inventory import InventoryFile  # environments without the `docs` extra collect this file too
-
     command = [sys.executable, "-m", "sphinx", "-q", "-W", "-c", "docs", ".", tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
 
-    inventory = InventoryFile.loads((tmp_path / "objects.inv").read_bytes(), uri="").data
-    described = {name for kind in ("py:class", "py:exception", "py:function") for name in inventory[kind]}
+    page = (tmp_path / "docs/api.html").read_text("utf-8")
+    described = set(re.findall(r'<dt [^>]*id="([\w.]+)"', page))
     modules = (equi_export, equi_export.layers, equi_export.ase)
     public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__} - {"equi_export.layers"}
     assert public | {"equi_export.torchsim.Model", "equi_export.package.loader.Package"} <= described
