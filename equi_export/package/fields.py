@@ -17,8 +17,6 @@ class Field(NamedTuple):
     name: str
     shape: tuple[int | str, ...]  # with ATOMS or EDGES for the axis that has a row for each
     dtype: torch.dtype | None = None  # None: the package's float type
-    default: bool | None = None  # the value of every entry, if a caller may leave the input out
-    names_atoms: bool = False  # its entries are positions among the atoms
     without_ghosts: bool = False  # a host that exchanges features gives rows for its own atoms alone
 
     @property
@@ -36,9 +34,9 @@ class Field(NamedTuple):
 
 INPUTS = (
     Field("atomic_numbers", (ATOMS,), torch.int64),
-    Field("edge_index", (2, EDGES), torch.int64, names_atoms=True),
+    Field("edge_index", (2, EDGES), torch.int64),
     Field("edge_vectors", (EDGES, 3)),
-    Field("owned", (ATOMS,), torch.bool, default=True, without_ghosts=True),
+    Field("owned", (ATOMS,), torch.bool, without_ghosts=True),
 )
 OUTPUTS = (
     Field("energies", (ATOMS,), torch.float64),
@@ -48,13 +46,12 @@ OUTPUTS = (
 )
 
 
-def inputs_from(*extras: Tensor, **given: Tensor) -> Inputs:
-    """Return a package's arguments in their order, with defaults for those that are not `given`."""
-    for field in INPUTS:
-        if field.name not in given and field.default is not None:
-            counts = {one.rows: given[one.name].shape[one.axis] for one in INPUTS if one.name in given}
-            given[field.name] = field.filled(field.default, counts).to(next(iter(given.values())).device)
-    return (*(given[field.name] for field in INPUTS), *extras)
+def inputs_from(
+    *extras: Tensor, atomic_numbers: Tensor, edge_index: Tensor, edge_vectors: Tensor, owned: Tensor | None = None
+) -> Inputs:
+    """Return a package's arguments in their order. By default every atom is owned."""
+    owned = torch.ones_like(atomic_numbers, dtype=torch.bool) if owned is None else owned
+    return atomic_numbers, edge_index, edge_vectors, owned, *extras
 
 
 def outputs_from(**given: Tensor) -> dict[str, Tensor]:
@@ -79,9 +76,7 @@ def joined(graphs: Sequence[Inputs]) -> Inputs:
     """Return the inputs of several structures as those of one larger graph."""
     if len(graphs) == 1:
         return graphs[0]
-    starts = [0, *itertools.accumulate(graph[0].shape[0] for graph in graphs)]
-    usual = (
-        torch.cat([x + start for x, start in zip(parts, starts)] if field.names_atoms else parts, field.axis)
-        for field, parts in zip(INPUTS, zip(*graphs))
-    )
-    return (*usual, *map(torch.cat, zip(*map(extras_of, graphs))))
+    numbers, edge_indices, *others = zip(*graphs)
+    starts = itertools.accumulate(map(len, numbers), initial=0)
+    edge_index = torch.cat([edges + start for edges, start in zip(edge_indices, starts)], 1)
+    return torch.cat(numbers), edge_index, *map(torch.cat, others)

@@ -38,9 +38,8 @@ def graph_of(
     else:
         edge_index, vectors = neighbours.edges(atoms, manifest["dtype"])
     check_shortest_edge(manifest, float(np.sqrt((np.square(vectors) @ np.ones(3, vectors.dtype)).min(initial=np.inf))))
-    given = {"edge_index": edge_index, "edge_vectors": vectors, "owned": np.ones(len(atoms), dtype=bool)}
-    tensors = {name: torch.from_numpy(x) for name, x in given.items()}
-    return AtomsGraph(atoms, fields.inputs_from(*map(torch.from_numpy, extras), atomic_numbers=numbers, **tensors))
+    edges = {"edge_index": torch.from_numpy(edge_index), "edge_vectors": torch.from_numpy(vectors)}
+    return AtomsGraph(atoms, fields.inputs_from(*map(torch.from_numpy, extras), atomic_numbers=numbers, **edges))
 
 
 def evaluate(package: Package, graphs: Sequence[AtomsGraph], extras: Sequence[str] = ()) -> list[dict[str, Any]]:
