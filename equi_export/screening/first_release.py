@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from ase import Atoms
 
 from equi_export.package.extra_inputs import extra_inputs_of
 from equi_export.package.manifest import Manifest
-from equi_export.screening.batches import parsed
 from equi_export.screening.output import Progress
 from equi_export.screening.sources import SourceFrame
 from equi_export.structures.extras import extras_of
@@ -25,16 +24,18 @@ def is_read_as_before(manifest: Manifest, frames: Iterator[SourceFrame], progres
 
     A frame of a format that was misread has another fingerprint today, so the digests differ.
     """
-    own_keys = [key for extra in extra_inputs_of(manifest) for key in (extra.name, extra.key)]
-    if own_keys:
-        frames = itertools.takewhile(lambda source: _has_same_inputs(manifest, source, own_keys), frames)
+    if extra_inputs_of(manifest):
+        frames = itertools.takewhile(lambda source: _has_same_inputs(manifest, source), frames)
     return progress.matches(frames)
 
 
-def _has_same_inputs(manifest: Manifest, source: SourceFrame, own_keys: Sequence[str | None]) -> bool:
+def _has_same_inputs(manifest: Manifest, source: SourceFrame) -> bool:
     """That release looked for the charge and the spin under the model's own keys alone."""
-    if isinstance(atoms := parsed(source), str):
+    try:
+        atoms = source.atoms()
+    except ValueError:
         return True
+    own_keys = [key for extra in extra_inputs_of(manifest) for key in (extra.name, extra.key)]
     then = atoms.copy()
     then.info = {key: value for key, value in atoms.info.items() if key in own_keys}
     then.arrays = {key: array for key, array in atoms.arrays.items() if key in (*own_keys, "numbers", "positions")}

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from ase.io.formats import get_compression
 
-from equi_export.screening.earlier_results import check_only_results
+from equi_export.screening.batches import Outcomes
 from equi_export.screening.labels import Labelled
 from equi_export.screening.readers.frame import file_fingerprint
 from equi_export.screening.sources import SourceFrame
@@ -63,15 +63,23 @@ class Output:
         self._scratch_name = re.compile(rf"{re.escape(self._stem)}\.partial\d*{re.escape(self.suffix)}([.-]journal)?")
 
     def check_replaceable(self) -> None:
-        """Refuse to replace a file that holds anything but earlier results."""
-        if not self._force and self.path.exists() and (state := file_fingerprint(self.path)) != self._checked:
-            check_only_results(self.path, self.suffix)
-            self._checked = state
+        """Refuse to replace a file that holds anything but earlier results, such as a label that was added to them."""
+        if self._force or not self.path.exists() or (state := file_fingerprint(self.path)) == self._checked:
+            return
+        try:
+            if self.path.stat().st_size == 0 or writer_for(self.path, self.suffix).holds_only_results():
+                self._checked = state
+                return
+            cause = ""
+        except Exception as error:  # ASE's readers raise all kinds
+            cause = f" (it cannot be read as {self.suffix}: {error})"
+        advice = "choose another name, or replace it with --force"
+        raise ValueError(f"{self.path} holds data that `run` did not write{cause}: {advice}")
 
     def is_scratch(self, path: Path) -> bool:
         return bool(self._scratch_name.fullmatch(path.name)) and path.parent.samefile(self.path.parent)
 
-    def start(self, job: Mapping[str, Any]) -> PartialOutput:
+    def start(self, job: Mapping[str, Any]) -> Path:
         """Begin a partial file, under a name that no earlier one has."""
         for number in itertools.count():
             path = self.path.with_name(f"{self._stem}.partial{number or ''}{self.suffix}")
@@ -83,37 +91,29 @@ class Output:
         except OSError:
             _remove(path)
             raise
-        return PartialOutput(self, path)
+        return path
 
-    def resume(self, job: Mapping[str, Any], report_skip: Callable[[str], None]) -> PartialOutput | None:
-        """Open the latest partial file of this output, if there is one, and report the frames that it skipped."""
+    def unfinished(self, job: Mapping[str, Any]) -> Path | None:
+        """The latest partial file of this output, if there is one."""
         paths = [path for path in self.path.parent.iterdir() if self.is_scratch(path) and _journal_of(path).exists()]
         for path in sorted(paths, key=lambda path: _journal_of(path).stat().st_mtime_ns, reverse=True):
             with _journal_of(path).open("rb") as journal:
                 earlier = _entry(journal.readline())
-            if earlier is None or earlier["output"] != self.path.name:
+            if earlier.get("output") != self.path.name:
                 continue
             if changed := [name for name in job if earlier.get(name) != job[name]]:
                 raise ValueError(f"{path} was begun with another {changed[0]}. Leave out --resume to start again")
-            partial = PartialOutput(self, path)
-            partial.is_of_first_release = "version" not in earlier
-            try:
-                partial.replay(report_skip)
-            except BaseException:
-                partial.close()
-                raise
-            return partial
+            return path
         return None
 
 
 class PartialOutput:
     """A file that holds whole frames, `written` of them, whenever a method returns or raises."""
 
-    is_of_first_release = False
-
-    def __init__(self, output: Output, path: Path) -> None:
-        self.output, self.path = output, path
-        self.progress, self.written, self._mark = Progress(), 0, None
+    def __init__(self, output: Output, path: Path, notify: Callable[[str], None]) -> None:
+        self.output, self.path, self._notify = output, path, notify
+        self.progress, self.written = Progress(), 0
+        self._mark: Any = None
         self._writer = writer_for(path, output.suffix)
         self._journal = _journal_of(path).open("a+b", buffering=0)
         try:  # on the journal itself, where filelock would leave one more file beside the user's results
@@ -124,35 +124,46 @@ class PartialOutput:
         except OSError:
             pass  # some cluster file systems have no locks
 
-    def replay(self, report_skip: Callable[[str], None]) -> None:
+    def replay(self) -> None:
         """Go to the journal's last whole checkpoint, and drop whatever was written after it."""
         with _journal_of(self.path).open("rb") as journal:
-            length = len(journal.readline())
-            for line in journal:
-                if (checkpoint := _entry(line)) is None:
-                    break
-                length += len(line)
-                self.progress = Progress(*checkpoint["progress"])
-                self.written, self._mark = checkpoint["written"], checkpoint["mark"]
-                for message in checkpoint["skips"]:
-                    report_skip(message)
+            self.is_of_first_release = "version" not in json.loads(journal.readline())
+            length = journal.tell()
+            for checkpoint in itertools.takewhile(bool, map(_entry, journal)):
+                length = journal.tell()
+                self._reach(**checkpoint)
         self._journal.truncate(length)
         self._writer.go_back(self._mark)
 
-    def append(self, frames: Sequence[Labelled], skips: Sequence[str], progress: Progress) -> None:
+    def append(self, outcomes: Outcomes) -> None:
+        """Write the frames that have results, and note the others as skipped."""
+        frames = [outcome for _, outcome in outcomes if isinstance(outcome, Labelled)]
+        skips = [f"{source}: {outcome}" for source, outcome in outcomes if isinstance(outcome, str)]
+        progress = functools.reduce(Progress.after, (source for source, _ in outcomes), self.progress)
+        progress = progress._replace(skipped=progress.skipped + len(skips))
         try:
             try:
-                mark = self._writer.append(frames) if frames else self._mark
+                mark: Any = self._writer.append(frames) if frames else self._mark
             except BaseException:
                 self._writer.go_back(self._mark)
                 raise
-            self.progress, self.written, self._mark = progress, self.written + len(frames), mark
-            checkpoint = {"progress": progress, "written": self.written, "mark": mark, "skips": skips}
+            checkpoint = {
+                "progress": progress,
+                "written": self.written + len(frames),
+                "mark": mark,
+                "skips": skips,
+            }
+            self._reach(**checkpoint)
             line = json.dumps(checkpoint).encode() + b"\n"
             while line:  # a write to a nearly full disk takes a part, and only the next one raises
                 line = line[self._journal.write(line) :]
         except OSError as error:
             raise OSError(f"cannot write to {self.path.parent}: {error}. Is the disk full?") from error
+
+    def _reach(self, progress: Sequence[Any], written: int, mark: Any, skips: Sequence[str]) -> None:
+        self.progress, self.written, self._mark = Progress(*progress), written, mark
+        for message in skips:
+            self._notify(f"skipped {message}")
 
     def finish(self) -> None:
         self.output.check_replaceable()  # another program may have written it during the run
@@ -180,9 +191,9 @@ def _remove(path: Path) -> None:
     _journal_of(path).unlink(missing_ok=True)
 
 
-def _entry(line: bytes) -> dict[str, Any] | None:
-    """A line of the journal, or None if it was cut short."""
+def _entry(line: bytes) -> dict[str, Any]:
+    """A line of the journal. It is empty if the line was cut short."""
     try:
-        return json.loads(line) if line.endswith(b"\n") else None
+        return json.loads(line) if line.endswith(b"\n") else {}
     except ValueError:
-        return None
+        return {}

@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ase import Atoms
 from ase.io import formats
 
+from equi_export.screening.labels import keep_labels
 from equi_export.screening.readers.database import matching_rows
 from equi_export.screening.readers.formats import DATABASES, format_of, is_bundle, read_frames
 from equi_export.screening.readers.frame import Frame, bad_frame
-from equi_export.screening.readers.text import read_lines
+from equi_export.screening.readers.sites import check_ordered
+from equi_export.screening.readers.text import read_lines, show_bytes
 
 # Faults such as a full disk. They are not a frame's, and every later frame would meet them too.
 _MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EMFILE, errno.EIO)
@@ -35,6 +38,17 @@ class SourceFrame(NamedTuple):
 
     def __str__(self) -> str:
         return str(self.path) if self.position is None else f"{self.path}, frame {self.position + 1}"
+
+    def atoms(self) -> Atoms:
+        """The frame with its labels in their places. Raises ValueError with the reason why it cannot be read."""
+        origin = {"source_file": show_bytes(str(self.path)), "source_index": self.position, **self.frame.origin}
+        try:
+            atoms = self.frame.parse()
+            check_ordered(atoms)
+            keep_labels(atoms, origin)
+        except Exception as error:  # ASE's readers raise all kinds
+            raise ValueError(_cause_of(error)) from error
+        return atoms
 
 
 def find_sources(arguments: Sequence[str], is_scratch: Callable[[Path], bool]) -> list[Source]:
@@ -70,7 +84,7 @@ def check_options(sources: Sequence[Source], kind: str | None, types: Sequence[i
             if _is_lammps(source.path, kind or format_of(source.path) or ""):
                 return
         except Exception as error:  # ASE's readers raise all kinds
-            unread = f". {source.path} cannot be read: {cause_of(error)}"
+            unread = f". {source.path} cannot be read: {_cause_of(error)}"
     raise ValueError(f"--types names LAMMPS's atom types, but no input is a LAMMPS file that has them{unread}")
 
 
@@ -95,10 +109,10 @@ def source_frames(
                 raise ValueError(f"the file holds no structure{'' if selection is None else ' that its @ selects'}")
         except Exception as error:  # ASE's readers raise all kinds
             after = "" if position is None else f"it cannot be read past frame {position + 1}: "
-            yield SourceFrame(path, None, bad_frame(ValueError(after + cause_of(error))))
+            yield SourceFrame(path, None, bad_frame(after + _cause_of(error)))
 
 
-def cause_of(error: Exception) -> str:
+def _cause_of(error: Exception) -> str:
     """A reader's error in words. A fault of the machine is raised again, since skipping a frame does not mend it."""
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _MACHINE_FAULTS):
         raise error

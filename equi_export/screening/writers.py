@@ -1,4 +1,9 @@
-"""The output formats. Each appends a batch of frames, and can go back to the end of an earlier batch."""
+"""The output formats, each a class with three methods.
+
+`append` puts frames on the disk, and returns a mark of the file's state, which JSON can hold. `go_back` drops all
+that was written after a mark; None is the mark of an empty file. `holds_only_results` tells whether `run` wrote
+every frame and no label was added, so that a new run may replace the file.
+"""
 
 from __future__ import annotations
 
@@ -6,27 +11,30 @@ import bz2
 import contextlib
 import gzip
 import io
+import itertools
 import lzma
 import os
+import re
 import sqlite3
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import ase.db
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.db.core import check as check_keys
 from ase.io import formats
-from ase.io.trajectory import TrajectoryWriter
+from ase.io.trajectory import TrajectoryReader, TrajectoryWriter
 
-from equi_export.screening.extxyz import format_frame
-from equi_export.screening.labels import Labelled, arrays_except, labels_with_arrays
+from equi_export.screening.extxyz import SIGNATURE, format_frame
+from equi_export.screening.labels import PER_ATOM_KEYS, Labelled, arrays_except, labels_with_arrays
 from equi_export.screening.readers.database import is_hidden_key
+from equi_export.screening.readers.text import read_lines
 
-CALCULATOR_NAME = "equi_export"
+_CALCULATOR_NAME = "equi_export"
 _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
     ".extxyz": bytes,
     ".extxyz.gz": partial(gzip.compress, compresslevel=4, mtime=0),
@@ -37,14 +45,17 @@ _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
 _OTHER_SUFFIXES = (".aselmdb", ".csv", ".h5", ".hdf5", ".lmdb", ".npy", ".npz", ".parquet", ".pt2", ".zip", ".zst")
 # The per-atom arrays that ASE's trajectories and databases have a place for.
 _STANDARD_ARRAYS = ("numbers", "positions", "masses", "momenta", "tags", "initial_charges", "initial_magmoms")
-
-
-class Writer(Protocol):
-    def append(self, frames: Sequence[Labelled]) -> Any:
-        """Put the frames on the disk, and return a mark of the file's state, which JSON can hold."""
-
-    def go_back(self, mark: Any) -> None:
-        """Drop all that was written after `mark`. None is the mark of an empty file."""
+_TRAJECTORY_HEADER_BYTES = 48
+# How our comment lines end. An edited frame does not match: ASE puts a new label after `source_index`, and moves
+# the signature before the results. The signature is optional, because release 0.1.0 wrote none.
+_END_OF_COMMENT = re.compile(
+    rf' source_index=\d+( source_row=\d+ source_unique_id=(\S+|"[^=]*"))?( .* {PER_ATOM_KEYS}="[^=]*")?'
+    rf' energy=(\S+) free_energy=\4( stress="[^"]*")? pbc="[TF ]+"( {SIGNATURE})?$'
+)
+_LAST_KEYS = ("source_index", "source_unique_id", PER_ATOM_KEYS)
+# A row that was changed, or copied from another database, has an mtime that is later than its ctime.
+_FOREIGN_ROW = f"""SELECT 1 FROM systems WHERE calculator IS NOT '{_CALCULATOR_NAME}' OR mtime != ctime
+    OR key_value_pairs NOT LIKE '%"source_index":%' LIMIT 1"""
 
 
 def output_suffix(output: Path) -> str:
@@ -62,17 +73,17 @@ def output_suffix(output: Path) -> str:
     return f".extxyz.{compression}" if compression else ".extxyz"
 
 
-def writer_for(path: Path, suffix: str) -> Writer:
+def writer_for(path: Path, suffix: str) -> _Text | _Trajectory | _Database:
     if suffix in _COMPRESSORS:
         return _Text(path, _COMPRESSORS[suffix])
     return _Trajectory(path) if suffix == ".traj" else _Database(path)
 
 
-class _Text:
+class _Text(NamedTuple):
     """Each batch is compressed alone, so the file is whole after any of them. A mark is its length."""
 
-    def __init__(self, path: Path, compress: Callable[[bytes], bytes]) -> None:
-        self.path, self.compress = path, compress
+    path: Path
+    compress: Callable[[bytes], bytes]
 
     def append(self, frames: Sequence[Labelled]) -> int:
         data = self.compress("".join(map(format_frame, frames)).encode())
@@ -85,14 +96,20 @@ class _Text:
     def go_back(self, mark: int | None) -> None:
         _shorten(self.path, mark or 0)
 
+    def holds_only_results(self) -> bool:
+        with contextlib.closing(read_lines(self.path)) as lines:
+            for count in lines:
+                # A comment line, and then a line for each atom.
+                rest = list(itertools.islice(lines, int(count) + 1)) if count.isdecimal() else []
+                if not (rest and len(rest) > int(count) and _END_OF_COMMENT.search(rest[0])):
+                    return False
+        return True
 
-class _Trajectory:
+
+class _Trajectory(NamedTuple):
     """A trajectory's header counts its frames and points to their index. A mark is its length and that header."""
 
-    _HEADER_BYTES = 48
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    path: Path
 
     def append(self, frames: Sequence[Labelled]) -> tuple[int, str]:
         with TrajectoryWriter(self.path, "a", master=True) as trajectory:
@@ -104,13 +121,18 @@ class _Trajectory:
                 trajectory.write(stored)
         with self.path.open("rb") as file:
             os.fsync(file.fileno())
-            return self.path.stat().st_size, file.read(self._HEADER_BYTES).hex()
+            return self.path.stat().st_size, file.read(_TRAJECTORY_HEADER_BYTES).hex()
 
     def go_back(self, mark: tuple[int, str] | None) -> None:
         length, header = mark or (0, "")
         _shorten(self.path, length)
         with self.path.open("r+b") as file:
             file.write(bytes.fromhex(header))
+
+    def holds_only_results(self) -> bool:
+        with TrajectoryReader(self.path) as trajectory:
+            frames = (trajectory.backend[index] for index in range(len(trajectory)))
+            return all(one.calculator.name == _CALCULATOR_NAME and list(one.info)[-1] in _LAST_KEYS for one in frames)
 
 
 class _WithoutDescriptor(io.BufferedWriter):
@@ -120,11 +142,10 @@ class _WithoutDescriptor(io.BufferedWriter):
         raise io.UnsupportedOperation
 
 
-class _Database:
+class _Database(NamedTuple):
     """A batch is one transaction. A mark is the last row's id."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    path: Path
 
     def append(self, frames: Sequence[Labelled]) -> int:
         with self._errors(), ase.db.connect(self.path, "db", use_lock_file=False, serial=True) as database:
@@ -154,6 +175,10 @@ class _Database:
         if mark is None:
             _shorten(self.path, 0)
 
+    def holds_only_results(self) -> bool:
+        with contextlib.closing(sqlite3.connect(f"{self.path.as_uri()}?mode=ro", uri=True)) as connection:
+            return connection.execute(_FOREIGN_ROW).fetchone() is None
+
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
         try:
@@ -163,7 +188,7 @@ class _Database:
 
 
 class _Results(SinglePointCalculator):
-    name = CALCULATOR_NAME
+    name = _CALCULATOR_NAME
 
     def check_state(self, atoms: Atoms, tol: float = 0) -> list[str]:
         """The atoms do not change. ASE would compare them again for each property that it writes."""

@@ -101,9 +101,9 @@ def _multiplicity_of_atoms(atoms: Atoms) -> tuple[str, float, bool] | None:
     """A molecule's moments count its unpaired electrons. A crystal's do not, nor do those of another charge state."""
     if atoms.pbc.any():
         return None
-    places = {"magmom": atoms.info, "magmoms": atoms.arrays, "initial_magmoms": atoms.arrays}
-    key = next((key for key, store in places.items() if key in store), None)
-    if key is None or not (total := _sum(places[key][key])) or abs(total - round(total)) > _ROUNDING:
+    labels = {**atoms.arrays, **atoms.info}
+    key = next((key for key in ("magmom", "magmoms", "initial_magmoms") if key in labels), None)
+    if key is None or not (total := _sum(labels[key])) or abs(total - round(total)) > _ROUNDING:
         return None
     charges = [value for _, value in CHARGE.under_certain_keys(atoms)] or [_sum(atoms.get_initial_charges())]
     unpaired = abs(round(total))

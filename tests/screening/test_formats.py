@@ -127,6 +127,19 @@ def test_data_files_and_binary_dumps(run, package, tmp_path):
         assert_labelled(run(*arguments, "--types", "Ti,O,Sr"), [atoms], package)
 
 
+def test_a_binary_dump_with_other_columns_than_ase_assumes_is_refused(run_text, package):
+    def binary(columns):
+        """In the form that LAMMPS has written since 2020."""
+        rows = np.column_stack([range(1, 6), [1, 2, 3, 3, 3], perovskite(1).positions, np.zeros((5, 6))])
+        header = struct.pack("=q10siiqqi6i6di", -10, b"DUMPCUSTOM", 1, 2, 0, 5, 0, *[0] * 6, *[0, 3.905] * 3, 11)
+        names = struct.pack("=ibi", 0, 0, len(columns)) + columns
+        return header + names + struct.pack("=ii", 1, rows.size) + rows.tobytes()
+
+    options = ["--format", "lammps-dump-binary", "--types", "Sr,Ti,O"]
+    assert_labelled(run_text("in.bin", binary(b"id type x y z vx vy vz fx fy fz"), *options), [perovskite(1)], package)
+    assert "must have the columns" in run_text("in.bin", binary(b"id type xs ys zs vx vy vz fx fy fz"), *options)
+
+
 def cif(sites, columns="label type_symbol fract_x fract_y fract_z occupancy"):
     cell = [f"_cell_length_{x} 3.905" for x in "abc"] + [f"_cell_angle_{x} 90" for x in ("alpha", "beta", "gamma")]
     head = ["data_sto", "_cod_database_code 9006864", "_symmetry_space_group_name_H-M 'P m -3 m'", *cell, "loop_"]
@@ -156,7 +169,9 @@ def test_partial_occupancy_is_refused_in_other_formats_too(run, run_text, tmp_pa
     ase.io.read(tmp_path / "in.cif").write(tmp_path / "converted.extxyz")
     assert "Sr 0.6 and Ba 0.4" in run(tmp_path / "converted.extxyz")
     water().write(tmp_path / "in.pdb")
-    assert "occupancy 0.5" in run_text("in.pdb", (tmp_path / "in.pdb").read_text().replace("  1.00  0", "  0.50  0"))
+    assert "atom 1 has the occupancy 0.5" in run_text(
+        "in.pdb", (tmp_path / "in.pdb").read_text().replace("  1.00  0", "  0.50  0")
+    )
 
 
 @pytest.mark.parametrize("sites", [SITES, [site.upper() for site in SITES], [*SITES, "O2 O2- 0 .5 .5 1"]])

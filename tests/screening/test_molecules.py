@@ -198,6 +198,18 @@ def test_each_frame_of_a_g96_is_read(run_text, package):
     assert_labelled(run_text("md.g96", "".join(g96(solvent(x)) for x in waters(4, 4))), waters(4, 4), package)
 
 
+def test_a_g96_that_is_cut_off_in_its_box_is_not_taken_for_a_molecule(read):
+    with pytest.raises(ValueError, match="cut off"):
+        read("in.g96", g96(solvent(H2O)).partition("0.4 0.4 0.4")[0])
+
+
+def test_a_gros_slanted_box_and_wide_velocities_are_read_whole(read):
+    text = gro([(1, "CA", "CA", (0, 0, 0))], "1 2 3 0 0 0.1 0 0.2 0.3", form="{:14.9f}")
+    [atoms] = read("in.gro", text.replace("000\n", f"000{-0.123456789:14.9f}{0:14.9f}{0:14.9f}\n"))
+    assert atoms.cell.array == pytest.approx(np.array([(10, 0, 0), (1, 20, 0), (2, 3, 30)]))
+    assert atoms.get_velocities()[0, 0] * 100 * ase.units.fs == pytest.approx(-0.123456789, abs=1e-12)
+
+
 def test_an_ions_velocity_is_kept(read):
     text = gro([(1, "CA", "CA", (0, 0, 0))]).replace("0.000\n", "0.000  0.5000  0.0000  0.0000\n")
     assert read("in.gro", text)[0].get_velocities()[0, 0] * 100 * ase.units.fs == pytest.approx(0.5)
@@ -287,6 +299,24 @@ def test_an_xyz_may_have_atomic_numbers_or_labels_for_symbols(names, run_text, p
     frames = run_text("in.xyz", text)
     assert_labelled(frames, [H2O], package)
     assert names[0] == "8" or frames[0].arrays["atomtypes"].tolist() == names.split()
+
+
+def with_column(column, *words):
+    rows = "".join(f"O {3 * i} 0 0 {word}\n" for i, word in enumerate(words))
+    return f"{len(words)}\nProperties=species:S:1:pos:R:3:{column}\n{rows}"
+
+
+@pytest.mark.parametrize("words", [("T", "F"), ("true", "false"), ("TRUE", "FALSE"), ("1", "0")])
+def test_a_logical_column_of_an_xyz_may_spell_its_values_in_any_way(words, read):
+    [atoms] = read("in.xyz", with_column("move_mask:L:1", *words))
+    assert atoms.constraints[0].index.tolist() == [1]
+    with pytest.raises(ValueError, match="its column surface holds 'yes'"):
+        read("in.xyz", with_column("surface:L:1", words[0], "yes"))
+
+
+def test_an_xyzs_columns_keep_long_identifiers_and_state_the_spin(read):
+    assert read("in.xyz", with_column("id:I:1", 2**40))[0].arrays["id"].tolist() == [2**40]
+    assert charge_and_spin(read("in.xyz", with_column("magmom:R:1", 1, 1))[0]) == (0, 3)
 
 
 def test_a_file_whose_label_names_a_program_is_not_taken_for_its_output(read, tmp_path):

@@ -13,7 +13,7 @@ from ase.data import atomic_numbers
 from ase.io.cif import CIFBlock, parse_cif
 
 from equi_export.screening.readers.frame import Frame
-from equi_export.screening.readers.occupancy import check_merged_sites, check_ordered
+from equi_export.screening.readers.sites import check_merged_sites, check_ordered
 from equi_export.screening.readers.text import show_bytes
 from equi_export.screening.readers.values import number_or_text
 

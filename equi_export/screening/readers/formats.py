@@ -6,7 +6,7 @@ import contextlib
 import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -16,8 +16,8 @@ from ase.io import formats
 from equi_export.screening.readers import gromacs, lammps
 from equi_export.screening.readers.cif import cif_frames
 from equi_export.screening.readers.database import database_frames
-from equi_export.screening.readers.frame import Frame, file_fingerprint
-from equi_export.screening.readers.poscar import poscar_frames
+from equi_export.screening.readers.frame import Frame, file_fingerprint, text_frame
+from equi_export.screening.readers.poscar import parse_poscar
 from equi_export.screening.readers.quantum_chemistry import stated_charge_and_spin
 from equi_export.screening.readers.text import CleanCopy, read_lines
 from equi_export.screening.readers.xyz import xyz_frames
@@ -60,35 +60,32 @@ def is_bundle(path: Path) -> bool:
     return (path / "metadata.json").is_file() and (path / "F0").is_dir()
 
 
-def read_frames(path: Path, kind: str, types: Sequence[int]) -> Iterator[Frame]:
+def read_frames(path: Path, kind: str, types: Sequence[int]) -> Iterable[Frame]:
     """`types` has the atomic number of each of LAMMPS's atom types."""
-    if kind in ("xyz", "extxyz"):
-        return xyz_frames(read_lines(path), types)
-    if kind in DATABASES:
-        return database_frames(path, kind)
-    if kind == "cif":
-        return cif_frames(read_lines(path))
+    lines = read_lines(path)
     if kind == "proteindatabank":  # gemmi and RDKit are imported only for the files that need them
         from equi_export.screening.readers.macromolecules import pdb_frames
 
-        return pdb_frames(read_lines(path))
+        return pdb_frames(lines)
     if kind in ("sdf", "mol"):
         from equi_export.screening.readers.sdf import sdf_frames
 
-        return sdf_frames(read_lines(path))
-    if kind == "gromacs":
-        return gromacs.gro_frames(read_lines(path))
-    if kind == "gromos":
-        return gromacs.g96_frames(read_lines(path))
-    if kind == "vasp":
-        return poscar_frames(path)
-    if kind == "lammps-data":
-        return lammps.data_frames(read_lines(path), types)
-    if kind == "lammps-dump-text":
-        return lammps.dump_frames(read_lines(path), types)
-    if kind == "lammps-dump-binary":
-        return lammps.binary_dump_frames(path, types)
-    return _trajectory_frames(path) if kind == "traj" else _other_frames(path, kind)
+        return sdf_frames(lines)
+    readers: dict[str, Callable[[], Iterable[Frame]]] = {
+        "xyz": lambda: xyz_frames(lines, types),
+        "extxyz": lambda: xyz_frames(lines, types),
+        "cif": lambda: cif_frames(lines),
+        "gromacs": lambda: gromacs.gro_frames(lines),
+        "gromos": lambda: gromacs.g96_frames(lines),
+        "vasp": lambda: [text_frame(parse_poscar, list(lines), path)],
+        "lammps-data": lambda: [text_frame(lammps.parse_data, list(lines), types)],
+        "lammps-dump-text": lambda: lammps.dump_frames(lines, types),
+        "lammps-dump-binary": lambda: lammps.binary_dump_frames(path, types),
+        "traj": lambda: _trajectory_frames(path),
+    }
+    if kind in DATABASES:
+        return database_frames(path, kind)
+    return readers[kind]() if kind in readers else _other_frames(path, kind)
 
 
 def _guess(file: str | io.BytesIO, by_content: bool = True) -> str | None:

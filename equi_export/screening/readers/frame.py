@@ -19,11 +19,15 @@ class Frame(NamedTuple):
     origin: Mapping[str, Any] = {}
 
 
-def bad_frame(error: Exception) -> Frame:
-    def parse() -> NoReturn:
-        raise error
+def text_frame(parse: Callable[..., Atoms], rows: list[str], *arguments: Any) -> Frame:
+    return Frame(lambda: parse(rows, *arguments), "\n".join(rows))
 
-    return Frame(parse, str(error))
+
+def bad_frame(cause: str) -> Frame:
+    def parse() -> NoReturn:
+        raise ValueError(cause)
+
+    return Frame(parse, cause)
 
 
 def file_fingerprint(path: Path) -> str:

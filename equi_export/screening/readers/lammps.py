@@ -12,16 +12,18 @@ import ase.io
 import numpy as np
 from ase import Atoms
 from ase.data import atomic_masses, chemical_symbols
+from ase.io.formats import open_with_compression
 from ase.io.lammpsdata import read_lammps_data
 from ase.io.lammpsrun import read_lammps_dump_text
 
 from equi_export.screening.readers.atom_names import DEUTERIUM_MASS
-from equi_export.screening.readers.frame import Frame, file_fingerprint
+from equi_export.screening.readers.frame import Frame, file_fingerprint, text_frame
 
 # ASE needs an element for each type before the true ones are set.
 _NO_ELEMENTS = ["X"] * 10_000
 # ASE drops these columns of a dump, but keeps any whose name starts with i_ (integers) or d_ (reals).
 _KEPT_AS = {"id": "i_id", "mol": "i_mol", "mass": "d_mass"}
+_BINARY_COLUMNS = "id type x y z vx vy vz fx fy fz"
 # Elements that have a standard atomic weight, and deuterium.
 _WEIGHTS = [(z, float(atomic_masses[z])) for z in (*range(1, 84), *range(89, 95))] + [(1, DEUTERIUM_MASS)]
 
@@ -33,7 +35,7 @@ def dump_frames(lines: Iterator[str], types: Sequence[int]) -> Iterator[Frame]:
     for line in map(str.strip, lines):
         if line.startswith("ITEM:"):
             if has_atoms:
-                yield _dump_frame(rows, units, types)
+                yield text_frame(_parse_dump, rows, units, types)
                 rows = []
             has_atoms = line.startswith("ITEM: ATOMS")
         if line == "ITEM: UNITS":
@@ -41,22 +43,18 @@ def dump_frames(lines: Iterator[str], types: Sequence[int]) -> Iterator[Frame]:
         elif line:
             rows.append(line)
     if rows:
-        yield _dump_frame(rows, units, types)
+        yield text_frame(_parse_dump, rows, units, types)
 
 
 def binary_dump_frames(path: Path, types: Sequence[int]) -> Iterator[Frame]:
+    with open_with_compression(str(path), "rb") as file:
+        head = file.read(1024)
+    # Since 2020 the header starts with DUMP and names the columns. ASE passes over the names, and assumes these.
+    if head[8:12] == b"DUMP" and _BINARY_COLUMNS.encode() not in head:
+        raise ValueError(f"a binary dump must have the columns {_BINARY_COLUMNS}: convert it with binary2txt")
     options = {"format": "lammps-dump-binary", "do_not_split_by_at_sign": True, "specorder": _NO_ELEMENTS}
     for atoms in ase.io.iread(path, **options):  # type: ignore[arg-type]
         yield Frame(partial(_finish_dump, atoms, types), file_fingerprint(path))
-
-
-def data_frames(lines: Iterator[str], types: Sequence[int]) -> Iterator[Frame]:
-    text = "\n".join(lines)
-    yield Frame(partial(_parse_data, text, types), text)
-
-
-def _dump_frame(rows: list[str], units: str, types: Sequence[int]) -> Frame:
-    return Frame(partial(_parse_dump, rows, units, types), "\n".join(rows))
 
 
 def _parse_dump(rows: list[str], units: str, types: Sequence[int]) -> Atoms:
@@ -101,7 +99,8 @@ def _finish_dump(atoms: Atoms, types: Sequence[int]) -> Atoms:
     return with_elements(atoms, stated, types)
 
 
-def _parse_data(text: str, types: Sequence[int]) -> Atoms:
+def parse_data(lines: list[str], types: Sequence[int]) -> Atoms:
+    text = "\n".join(lines)
     units = match[1] if (match := re.match(r".*\bunits = (\w+)", text)) else "metal"  # as write_data gives them
     _check_units(units)
     atoms = read_lammps_data(io.StringIO(text), units=units)

@@ -15,7 +15,7 @@ from ase.geometry import cell_to_cellpar
 
 from equi_export.screening.readers.atom_names import set_elements
 from equi_export.screening.readers.frame import Frame, bad_frame
-from equi_export.screening.readers.symmetry import filled_cell
+from equi_export.screening.readers.sites import filled_cell
 from equi_export.screening.readers.text import show_bytes
 
 _ATOM_RECORDS = ("ATOM", "HETATM")
@@ -37,11 +37,11 @@ def pdb_frames(lines: Iterator[str]) -> Iterator[Frame]:
         if has_cell or (is_new_file and names != earlier_names):
             cell = own_cell
         if not is_closed and len(names) < len(earlier_names):
-            yield bad_frame(ValueError(f"it ends after {len(names)} of {len(earlier_names)} atoms, with no ENDMDL"))
+            yield bad_frame(f"it ends after {len(names)} of {len(earlier_names)} atoms, with no ENDMDL")
         elif cell and not has_cell and earlier_names and names != earlier_names:
             names = earlier_names
             cause = "it has other atoms than the model before it, and no CRYST1: add one, of 1 Å for a molecule"
-            yield bad_frame(ValueError(cause))
+            yield bad_frame(cause)
         else:
             header = header if has_cell else [*header, *cell]
             yield Frame(partial(_parse_pdb, header, rows), "\n".join([*header, *rows]))
@@ -112,7 +112,7 @@ def mmcif_frames(text: str) -> Iterator[Frame]:
             continue
         structure = gemmi.make_structure_from_block(block)
         if not len(structure):
-            yield bad_frame(ValueError("its _atom_site lacks id, type_symbol, label_alt_id or label_asym_id"))
+            yield bad_frame("its _atom_site lacks id, type_symbol, label_alt_id or label_asym_id")
         for model in structure:
             sites = [(site.atom.element.name, site.atom.pos.tolist()) for site in model.all()]
             yield Frame(partial(_parse_mmcif, structure, model), repr((block.name, structure.cell.parameters, sites)))

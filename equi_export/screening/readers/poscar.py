@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 from ase import Atoms
 from ase.io import ParseError
 from ase.io.vasp import read_vasp
 
-from equi_export.screening.readers.frame import Frame
-from equi_export.screening.readers.text import CleanCopy, read_lines, show_bytes
+from equi_export.screening.readers.text import CleanCopy, show_bytes
 
 
-def poscar_frames(path: Path) -> Iterator[Frame]:
-    lines = list(read_lines(path))
-    yield Frame(partial(_parse, path, lines), "\n".join(lines))
-
-
-def _parse(path: Path, lines: list[str]) -> Atoms:
+def parse_poscar(lines: list[str], path: Path) -> Atoms:
     def read(title: str) -> Atoms:
         with CleanCopy(path, [title, *lines[1:]]) as file:
             return read_vasp(file)

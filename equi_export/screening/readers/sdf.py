@@ -5,13 +5,12 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from ase import Atoms
 from rdkit import Chem, rdBase
 
-from equi_export.screening.readers.frame import Frame
+from equi_export.screening.readers.frame import Frame, text_frame
 from equi_export.screening.readers.text import check_decoded
 from equi_export.screening.readers.values import add_label, keep_spelling, number_or_text
 from equi_export.structures.charge_and_spin import CHARGE, SPIN
@@ -23,14 +22,9 @@ _NON_METALS = {"B", "C", "N", "O", "F", "Si", "P", "S", "Cl", "Se", "Br", "I"}
 
 def sdf_frames(lines: Iterator[str]) -> Iterator[Frame]:
     """Split here, so that a bad record spoils no other."""
-    rows: list[str] = []
-    for line in itertools.chain(map(str.rstrip, lines), ["$$$$"]):
-        if line != "$$$$":
-            rows.append(line)
-            continue
-        if any(rows):
-            yield Frame(partial(_parse, rows), "\n".join(rows))
-        rows = []
+    for is_end, record in itertools.groupby(map(str.rstrip, lines), lambda line: line == "$$$$"):
+        if not is_end and any(rows := list(record)):
+            yield text_frame(_parse, rows)
 
 
 def _parse(rows: list[str]) -> Atoms:

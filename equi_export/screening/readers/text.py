@@ -28,7 +28,7 @@ def read_lines(path: Path) -> Generator[str, None, None]:
 
 def check_decoded(text: str) -> None:
     """Refuse text that would be garbled in the results. Its encoding cannot be told from the bytes."""
-    if _UNDECODED_BYTE.search(text):
+    if not text.isascii() and _UNDECODED_BYTE.search(text):
         raise ValueError(f"the text '{show_bytes(text)[:200]}' is not UTF-8: save the file as UTF-8")
 
 

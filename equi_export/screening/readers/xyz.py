@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
@@ -10,8 +9,9 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
+from ase.constraints import FixAtoms, FixCartesian
 from ase.data import atomic_numbers, chemical_symbols
-from ase.io.extxyz import read_xyz
+from ase.io.extxyz import REV_PROPERTY_NAME_MAP
 
 from equi_export.screening.readers.atom_names import set_elements
 from equi_export.screening.readers.comment import comment_labels
@@ -27,10 +27,9 @@ _FORMS = {
     "Properties": "Properties=species:S:1:pos:R:3",
 }
 _MENTIONS = {"Lattice": r"\blattice\s*=", "pbc": r"\bpbc\s*=", "Properties": r"\bproperties\s*=\s*\S+:\w:\d"}
-_FORCES = "forces of the input"
+_TYPES = {"R": float, "I": int, "S": object, "L": object}
 _FLAGS = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
 _OTHER_CELL = re.compile(r"\b(lattice|cell|box)[\w()]*\W+(?:-?\d[\d.e+-]*[^\w.]+){2}-?\d", re.IGNORECASE)
-_NAMES = "names of the input"
 
 
 def xyz_frames(lines: Iterator[str], types: Sequence[int]) -> Iterator[Frame]:
@@ -57,34 +56,35 @@ def _frames_of(head: list[str], rows: list[str], types: Sequence[int]) -> Iterat
         while end < len(rows) and rows[end].startswith("VEC"):
             end += 1
         if len(rows) < count:
-            yield bad_frame(ValueError(f"it ends after {len(rows)} of {count} atoms"))
+            yield bad_frame(f"it ends after {len(rows)} of {count} atoms")
         elif len(rows) > end and len(rows[end].split()) == len(rows[0].split()):
-            yield bad_frame(ValueError(f"it has more than the {count} atoms that its first line counts"))
+            yield bad_frame(f"it has more than the {count} atoms that its first line counts")
             return
         else:
             text = "\n".join([*head, *rows[:end], ""])
-            yield Frame(partial(_parse, text, rows[:count], types), text)
+            yield Frame(partial(_parse, text, count, types), text)
     if len(rows) > end:
-        yield bad_frame(ValueError(f"expected the number of atoms, got {rows[end][:60]!r}"))
+        yield bad_frame(f"expected the number of atoms, got {rows[end][:60]!r}")
 
 
-def _parse(text: str, rows: list[str], types: Sequence[int]) -> Atoms:
-    if not text.isascii():
-        check_decoded(text)
-    count, comment, body = text.split("\n", 2)
-    labels = _parse_comment(rows, comment.strip(), body.splitlines()[len(rows) :] if "\nVEC" in body else [])
-    # ASE does not get the labels: it would put them in a calculator, with a slow copy of the atoms.
-    structure = {key: labels.pop(key) for key in _FORMS if key in labels}
-    columns = structure["Properties"].replace(":forces:", f":{_FORCES}:")
-    # ASE takes only plain symbols, so their column is renamed and read here, unless another has the atomic numbers.
-    has_numbers = re.search(r"(^|:)(Z|numbers):I:", columns)
-    structure["Properties"] = columns if has_numbers else re.sub(r"(species|symbols):[SI]:1", f"{_NAMES}:S:1", columns)
-    table = "\n".join([count, "-", *rows, ""])
-    atoms = next(read_xyz(io.StringIO(table), 0, lambda _: structure))
-    if _FORCES in atoms.arrays:
-        atoms.arrays["forces"] = atoms.arrays.pop(_FORCES)
-    if _NAMES in atoms.arrays:
-        _name_elements(atoms, atoms.arrays.pop(_NAMES).tolist(), comment, types)
+def _parse(text: str, count: int, types: Sequence[int]) -> Atoms:
+    check_decoded(text)
+    _, comment, *rows, _ = text.split("\n")
+    labels = _parse_comment(comment.strip(), rows[count:])
+    columns = _columns(str(labels.pop("Properties", "species:S:1:pos:R:3")), rows[:count])
+    atoms = Atoms(positions=columns.pop("positions"), pbc=labels.pop("pbc", "Lattice" in labels))
+    if "Lattice" in labels:
+        atoms.cell = labels.pop("Lattice").T
+    if (free := columns.pop("move_mask", None)) is not None:  # it has one column, or one for each direction
+        masks = free.reshape(count, 1 if free.ndim == 1 else 3) == 0
+        atoms.constraints = FixAtoms(mask=masks[:, 0]) if free.ndim == 1 else [*map(FixCartesian, range(count), masks)]
+    names = columns.pop("symbols", ())
+    numbers = columns.pop("numbers", None)
+    atoms.arrays.update(columns)
+    if numbers is not None:
+        atoms.numbers = numbers
+    else:
+        _name_elements(atoms, list(map(str, names)), comment, types)
     if "stress" in labels:
         labels["stress"] = labels["stress"].take([0, 4, 8, 5, 2, 1])  # Voigt's order, as ASE gives it
     atoms.info = labels
@@ -112,7 +112,7 @@ def _name_elements(atoms: Atoms, names: list[str], comment: str, types: Sequence
         add_label(atoms.arrays, "atomtypes", np.array(names), "xyz_")
 
 
-def _parse_comment(rows: list[str], line: str, vectors: list[str]) -> dict[str, Any]:
+def _parse_comment(line: str, vectors: list[str]) -> dict[str, Any]:
     """`vectors` are those of a cell that follows the atoms, in lines that start with VEC."""
     info: dict[str, Any] = comment_labels(line) if "=" in line else {"comment": line} if line else {}
     if vectors:
@@ -133,7 +133,6 @@ def _parse_comment(rows: list[str], line: str, vectors: list[str]) -> dict[str, 
             raise ValueError("it gives pbc twice, with different values")
     elif "Lattice" not in info and (other := _OTHER_CELL.search(line)):
         raise ValueError(f'its {other[1]} must be written as {_FORMS["Lattice"]}, or add pbc="F F F" for a molecule')
-    info["Properties"] = _columns(info.get("Properties", "species:S:1:pos:R:3"), rows)
     return info
 
 
@@ -150,41 +149,55 @@ def _respell(info: dict[str, Any], key: str) -> None:
         return
 
 
-def _periodic(value: Any) -> list[bool]:
+def _periodic(value: Any) -> list[bool | None]:
     words = value.strip("[]{}").replace(",", " ").split() if isinstance(value, str) else np.ravel(value).tolist()
-    flags = [str(word).lower().strip(".") for word in words]
-    if len(flags) not in (1, 3) or not all(flag in _FLAGS for flag in flags):
+    flags = list(map(_flag, words))
+    if len(flags) not in (1, 3) or None in flags:
         raise ValueError(f"its pbc is {value!r}: write it as {_FORMS['pbc']}")
-    return [_FLAGS[flag] for flag in flags] * (3 // len(flags))
+    return flags * (3 // len(flags))
+
+
+def _flag(word: Any) -> bool | None:
+    return _FLAGS.get(str(word).lower().strip("."))
 
 
 @lru_cache(maxsize=64)
-def _named_columns(properties: str) -> tuple[str, int]:
-    """`properties` in ASE's spelling, and the number of columns that it names."""
-    fields = properties.split(":")
-    names, widths = fields[::3], fields[2::3]
-    if len(fields) % 3 or not all(map(str.isdecimal, widths)):
+def _fields(properties: str) -> list[tuple[str, str, int]]:
+    """Each field's name in ASE, its type, and its number of columns."""
+    if not re.fullmatch(r"([^:]+:[RISL]:[1-9]\d*(:|$))+", properties, re.IGNORECASE):
         raise ValueError(f"its Properties is {properties!r}: write it as {_FORMS['Properties']}")
-    for wanted in ("species", "pos"):
-        if wanted not in names:
-            fields[::3] = names = [wanted if name.lower() == wanted else name for name in names]
-    fields[1::3] = map(str.upper, fields[1::3])
-    if {"pos", "positions"}.isdisjoint(names) or {"species", "symbols", "Z", "numbers"}.isdisjoint(names):
+    names, kinds, widths = zip(*re.findall(r"([^:]+):(.):(\d+)", properties))
+    for wanted in {"species", "pos"}.difference(names):
+        names = tuple(wanted if name.lower() == wanted else name for name in names)
+    names = tuple(REV_PROPERTY_NAME_MAP.get(name, name) for name in names)
+    if "positions" not in names or {"symbols", "numbers"}.isdisjoint(names):
         raise ValueError(f"its Properties is {properties!r}, which lacks species or pos")
-    return ":".join(fields), sum(map(int, widths))
+    return list(zip(names, map(str.upper, kinds), map(int, widths)))
 
 
-def _columns(properties: str, rows: list[str]) -> str:
-    """`properties` with a name for the columns that it leaves out, and that ASE would drop."""
-    properties, named = _named_columns(str(properties))
-    if not rows or len(rows[0].split()) == named:
-        return properties
+def _columns(properties: str, rows: list[str]) -> dict[str, np.ndarray]:
+    """The atoms' rows as an array for each field. The columns that `properties` leaves out are kept too."""
+    fields = _fields(properties)
+    named = sum(width for _, _, width in fields)
+    if rows and len(rows[0].split()) != named:
+        fields = [*fields, *_unnamed_field(rows, named)]
+    dtype = np.dtype([(name, _TYPES[kind], width if width > 1 else ()) for name, kind, width in fields])
+    used = range(sum(width for _, _, width in fields))
+    table = np.loadtxt(rows, dtype, comments=None, usecols=used, ndmin=1) if rows else np.empty(0, dtype)
+    return {name: _logical(name, table[name]) if kind == "L" else table[name].copy() for name, kind, _ in fields}
+
+
+def _logical(name: str, words: np.ndarray) -> np.ndarray:
+    if None in (flags := list(map(_flag, words.flat))):
+        raise ValueError(f"its column {name} holds {words.flat[flags.index(None)]!r}, and not T or F")
+    return np.array(flags, bool).reshape(words.shape)
+
+
+def _unnamed_field(rows: list[str], named: int) -> list[tuple[str, str, int]]:
     table = [row.split() for row in rows]
     if (width := min(map(len, table))) < named:
         raise ValueError(f"expected {named} columns, got {rows[list(map(len, table)).index(width)][:80]!r}")
     if named == 4 and all(re.fullmatch(rf"{atomic_numbers.get(row[0])}\.?0*", row[1]) for row in table):
         raise ValueError("its second column seems to hold atomic numbers: name the columns with Properties=")
-    if width > named:
-        numeric = all(re.fullmatch(r"[-+]?\.?\d[\d.]*(e[-+]?\d+)?", x, re.I) for row in table for x in row[named:width])
-        properties += f":unnamed_columns:{'R' if numeric else 'S'}:{width - named}"
-    return properties
+    numeric = all(re.fullmatch(r"[-+]?\.?\d[\d.]*(e[-+]?\d+)?", x, re.I) for row in table for x in row[named:width])
+    return [("unnamed_columns", "R" if numeric else "S", width - named)] if width > named else []
