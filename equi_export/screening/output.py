@@ -147,12 +147,7 @@ class PartialOutput:
             except BaseException:
                 self._writer.go_back(self._mark)
                 raise
-            checkpoint = {
-                "progress": progress,
-                "written": self.written + len(frames),
-                "mark": mark,
-                "skips": skips,
-            }
+            checkpoint = {"progress": progress, "written": self.written + len(frames), "mark": mark, "skips": skips}
             self._reach(**checkpoint)
             line = json.dumps(checkpoint).encode() + b"\n"
             while line:  # a write to a nearly full disk takes a part, and only the next one raises

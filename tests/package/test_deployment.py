@@ -14,6 +14,8 @@ from equi_export.ase import Calculator
 from tests.support import ROOT, assert_matches, graph, run_python, structures
 from tests.workloads import perovskite
 
+pytestmark = pytest.mark.slow  # each test needs a compiled package
+
 
 def test_threads_that_call_one_package_all_get_right_answers(package):
     calls = [graph(atoms, 6.0) for atoms in structures().values()]
@@ -60,7 +62,6 @@ archive.write_package(pathlib.Path(sys.argv[1]), {"format": 1}, pathlib.Path(sys
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
 @pytest.mark.skipif(torch.version.cuda is not None, reason="a CUDA build of LibTorch needs the CUDA toolkit to link")
-@pytest.mark.slow
 def test_the_cpp_example_matches_python(package_file, tmp_path):
     configure = [
         "cmake",

@@ -20,6 +20,7 @@ from tests.workloads import perovskite
 NEWER_TORCH = ROOT / ".venv-cuda-2.14.1"
 
 
+@pytest.mark.slow
 def test_loading_needs_only_torch_and_no_compiler(package):
     code = """
 import sys, torch, equi_export
@@ -30,12 +31,14 @@ assert equi_export.load(sys.argv[1])(*inputs)["energies"].shape == (1,)
     run_python(code, package.path, blocked=blocked, env={**os.environ, "PATH": "", "CXX": "no-such-compiler"})
 
 
+@pytest.mark.slow
 def test_the_stock_loader_sees_the_manifest(package):
     metadata = torch._C._aoti.AOTIModelPackageLoader.load_metadata_from_package(str(package.path), "model")
     assert float(metadata["equi_export.cutoff"]) == 6.0
     assert json.loads(metadata["equi_export.elements"]) == [1, 6, 8, 22, 38]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -56,6 +59,7 @@ def changed(package, folder, **change):
     return folder / "other.pt2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [torch.__version__, "2.1.0"])
 def test_a_package_opens_only_if_its_known_answer_holds(version, package, tmp_path):
     assert equi_export.load(changed(package, tmp_path, torch=version)).manifest["torch"] == version
@@ -66,6 +70,7 @@ def test_a_package_opens_only_if_its_known_answer_holds(version, package, tmp_pa
         equi_export.load(changed(package, tmp_path, torch=version, known_answer=answer))
 
 
+@pytest.mark.slow
 def test_the_manifest_names_the_source_model(package, mace):
     model = mace("mp0")
     assert package.manifest["source"]["sha256"] == weights_hash(model)
@@ -75,6 +80,7 @@ def test_the_manifest_names_the_source_model(package, mace):
     assert (package.manifest["local"], package.manifest["layers"], package.manifest["size_limits"]) == (True, 2, [])
 
 
+@pytest.mark.slow
 def test_a_damaged_package_is_refused(package, tmp_path):
     whole, path = package.path.read_bytes(), tmp_path / "damaged.pt2"
     middle = len(whole) // 2
@@ -114,6 +120,7 @@ def test_the_command_names_what_is_wrong_with_a_file(tmp_path, capsys):
     assert "no equi_export manifest" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_readmes_commands(package, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     package.save("mace.pt2")
@@ -127,6 +134,7 @@ def test_the_readmes_commands(package, tmp_path, monkeypatch):
     assert "forces" in (tmp_path / "results.extxyz").read_text()
 
 
+@pytest.mark.slow
 def test_a_manifest_of_format_1_is_still_understood(package, tmp_path):
     stored = json.loads((ROOT / "tests/stored/manifest-1.json").read_text())
     machine = {field: package.manifest[field] for field in ("torch", "platform", "cpu_features")}

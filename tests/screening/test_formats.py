@@ -16,6 +16,7 @@ from tests.support import water
 from tests.workloads import perovskite
 
 __all__ = ["run", "run_text"]
+pytestmark = pytest.mark.slow  # each test needs a compiled package
 
 FORMS = {
     "Windows line ends": lambda text: text.replace("\n", "\r\n").encode(),
@@ -169,9 +170,8 @@ def test_partial_occupancy_is_refused_in_other_formats_too(run, run_text, tmp_pa
     ase.io.read(tmp_path / "in.cif").write(tmp_path / "converted.extxyz")
     assert "Sr 0.6 and Ba 0.4" in run(tmp_path / "converted.extxyz")
     water().write(tmp_path / "in.pdb")
-    assert "atom 1 has the occupancy 0.5" in run_text(
-        "in.pdb", (tmp_path / "in.pdb").read_text().replace("  1.00  0", "  0.50  0")
-    )
+    half = (tmp_path / "in.pdb").read_text().replace("  1.00  0", "  0.50  0")
+    assert "atom 1 has the occupancy 0.5" in run_text("in.pdb", half)
 
 
 @pytest.mark.parametrize("sites", [SITES, [site.upper() for site in SITES], [*SITES, "O2 O2- 0 .5 .5 1"]])

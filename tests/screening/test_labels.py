@@ -24,6 +24,7 @@ def commented(comment):
     return WATER.replace("water", comment)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("comment", "expected"),
     [
@@ -40,6 +41,7 @@ def test_a_stated_charge_or_spin_is_used(comment, expected, run_text):
     assert charge_and_spin(run_text("in.xyz", commented(comment))[0]) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("comment", "cause"),
     [
@@ -78,6 +80,7 @@ def test_a_key_that_the_user_named_hides_no_charge_in_silence():
         charge_and_spin(atoms, {"total_charge": "z"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -118,11 +121,13 @@ def test_so_do_the_files_that_such_programs_write(kind, text):
     assert charge_and_spin(atoms) == (-1, 2)
 
 
+@pytest.mark.slow
 def test_a_model_without_such_an_input_says_so_once(run, run_text):
     assert len(run_text("in.xyz", WATER + commented("charge=-1") * 3, "--batch-atoms", "6")) == 4
     assert re.findall(r"frame (\d) states a (.*), but", run.messages) == [("2", "total charge")]
 
 
+@pytest.mark.slow
 def test_a_databases_keys_that_a_row_hides_keep_their_values(run, tmp_path):
     labels = {"charge": -1, "mass": 3.5, "volume": 7.0}
     ase.db.connect(tmp_path / "in.db").write(water(), **labels)
@@ -137,6 +142,7 @@ TEXTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["out.extxyz", "out.traj", "out.db"])
 def test_text_in_an_xyz_comment_comes_out_unchanged(name, run, run_text, tmp_path):
     pairs = " ".join(f"{key}={text}" for key, text in TEXTS.items())
@@ -147,6 +153,7 @@ def test_text_in_an_xyz_comment_comes_out_unchanged(name, run, run_text, tmp_pat
     assert info["as_written"] == "version=1.10 a=1"
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)
 @given(st.lists(st.from_regex(r"[CN\[][-CH0-9@+=#/\\()\[\]'.]{0,12}[CO]\]?", fullmatch=True), min_size=1, max_size=4))
 def test_no_word_in_a_comment_spoils_itself_or_the_next(run_text, words):
@@ -155,6 +162,7 @@ def test_no_word_in_a_comment_spoils_itself_or_the_next(run_text, words):
     assert frame.info.items() >= labels.items()
 
 
+@pytest.mark.slow
 def test_the_values_that_ase_writes_are_read_as_ase_reads_them(run_text):
     labels = {"n": 3, "x": -1e-7, "big": 1e30, "on": True, "text": 'a "b" c', "my key": "v", "uid": "12", "none": None}
     labels |= {"v": np.arange(3), "flags": np.array([True, False]), "m": np.eye(2), "d": {"a": [1, "b"]}}
@@ -193,6 +201,7 @@ def add_frame(path):
         trajectory.write(water())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["project.extxyz", "project.xyz.gz", "project.traj", "project.db"])
 def test_only_earlier_results_are_replaced_without_force(name, run, run_text, tmp_path):
     path = tmp_path / name
@@ -209,6 +218,7 @@ def test_only_earlier_results_are_replaced_without_force(name, run, run_text, tm
     assert len(run(tmp_path / "in.xyz", "--force", output=name)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "cause"), [("out.db", "not a database"), ("out.xyz.gz", "Not a gzipped file")])
 def test_an_output_that_cannot_be_read_is_kept_and_the_cause_is_named(name, cause, run_text, tmp_path):
     (tmp_path / name).write_text("some notes of the user's own")
@@ -216,6 +226,7 @@ def test_an_output_that_cannot_be_read_is_kept_and_the_cause_is_named(name, caus
     assert (tmp_path / name).read_text() == "some notes of the user's own"
 
 
+@pytest.mark.slow
 def test_results_with_every_kind_of_label_count_as_earlier_results(run, tmp_path):
     atoms = water()
     atoms.arrays["born"] = np.ones((3, 3, 3))
@@ -225,6 +236,7 @@ def test_results_with_every_kind_of_label_count_as_earlier_results(run, tmp_path
         assert len(run(tmp_path / "in.traj", tmp_path / "in.db", output=name)) == 2
 
 
+@pytest.mark.slow
 def test_a_file_that_appears_during_the_run_is_not_replaced(run, run_text, tmp_path, monkeypatch):
     append = output.PartialOutput.append
     monkeypatch.setattr(output.PartialOutput, "append", lambda *x: water().write(tmp_path / "out.extxyz") or append(*x))

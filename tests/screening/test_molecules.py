@@ -56,6 +56,7 @@ def sites(atoms):
     return "".join(site(f" {atom.symbol}{atom.index}", atom.position, atom.symbol.upper()) for atom in atoms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "each", "end"),
     [
@@ -74,6 +75,7 @@ def test_each_model_of_a_pdb_is_a_frame_with_its_cell(start, each, end, run_text
     assert_labelled(run_text("md.pdb", start + "".join(models) + end), expected, package)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("header", [cryst1(1), cryst1(0), "EXPDTA    SOLUTION NMR\n" + cryst1(3), ""])
 def test_a_pdb_whose_cell_is_a_placeholder_is_a_molecule(header, run_text, package):
     benzene = molecule("C6H6")
@@ -87,6 +89,7 @@ def test_a_molecule_that_was_joined_to_a_crystals_pdb_gets_no_cell(read):
     assert [frame.pbc.all() for frame in frames] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_pdbs_space_group_fills_its_cell(run_text, package):
     listed = Atoms("TiO", [(0, 0, 0), (1.2, 1.0, 0.9)], cell=[5, 6, 7, 90, 100, 90], pbc=True)
     text = site("TI", (0, 0, 0), "TI", occupancy=0.5) + site(" O", listed.positions[1], "O")
@@ -104,6 +107,7 @@ def test_a_pdbs_scale_records_turn_its_cell(read):
     assert atoms.cell.array == pytest.approx(vectors)
 
 
+@pytest.mark.slow
 def test_a_pdb_keeps_its_order_its_names_and_its_charge(run_text):
     rows = [
         site(" OH2", (0, 0, 0), "O", "TIP3", 1, "1-"),
@@ -124,6 +128,7 @@ def test_a_pdbs_element_may_be_a_column_off(shift, read):
     assert str(read("in.pdb", f"{row}TI\n{row} O\n{row}CL\n")[0].symbols) == "TiOCl"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -184,6 +189,7 @@ def test_a_name_of_two_meanings_is_settled_by_a_short_bond_or_refused(read):
         read("in.gro", gro([*solvent(H2O), (1, "SOL", "MW", (0, 0, 0))]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["{:8.3f}", "{:14.9f}"])
 def test_each_frame_of_a_gro_is_read_with_its_box(form, run_text, package):
     expected, titles = waters(4, 4.5, 0), ["t= 0", "", "7"]
@@ -194,6 +200,7 @@ def test_each_frame_of_a_gro_is_read_with_its_box(form, run_text, package):
     assert "frame 2: it ends after 2 of 3 atoms" in run_text("md.gro", texts[0] + texts[0].rsplit("\n", 3)[0])
 
 
+@pytest.mark.slow
 def test_each_frame_of_a_g96_is_read(run_text, package):
     assert_labelled(run_text("md.g96", "".join(g96(solvent(x)) for x in waters(4, 4))), waters(4, 4), package)
 
@@ -223,6 +230,7 @@ def sdf(atoms, bonds=((1, 2), (1, 3)), name="water", properties="", kind="3D", *
     return "\n".join([*lines, f"{properties}M  END", f"{fields}$$$$\n"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("between", ["", "\n"])
 def test_each_molecule_of_an_sdf_is_a_frame_with_its_name_and_data(between, run_text, package):
     expected, names = waters(*[0] * 5), ["water", "", "2,2'-x", "007", "last one"]
@@ -239,6 +247,7 @@ M  V30 BEGIN CTAB\nM  V30 COUNTS 2 1 0 0 0\nM  V30 BEGIN ATOM\nM  V30 1 O 0 0 0.
 M  V30 END ATOM\nM  V30 BEGIN BOND\nM  V30 1 1 1 2\nM  V30 END BOND\nM  V30 END CTAB\nM  END\n"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
@@ -255,6 +264,7 @@ def test_an_sdfs_charge_and_radical_reach_the_model(text, expected, run_text, pa
     assert charge_and_spin(frames[0]) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -283,6 +293,7 @@ def mmcif(frames, side):
     return "\n".join([*lines, ""])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "side"), [("in.cif", 4), ("in.mmcif", 1)])
 def test_each_model_of_an_mmcif_is_a_frame(name, side, run_text, package):
     expected = waters(*[side * (side > 1)] * 2)
@@ -291,6 +302,7 @@ def test_each_model_of_an_mmcif_is_a_frame(name, side, run_text, package):
     assert (frames[1].info["pdb_id"], charge_and_spin(frames[1])) == ("1E10", (1, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names", ["8 1 1", "O1 H1 H2", "OW HW1 HW2", "o_1 h_1 h_2", "O2- H+ H+", "Oxygen Hydrogen H", "O D D"]
 )
@@ -331,6 +343,7 @@ def test_a_file_whose_label_names_a_program_is_not_taken_for_its_output(read, tm
     assert (atoms.info["comment"], format_of(tmp_path / "in.traj")) == ("GAMESS", "traj")
 
 
+@pytest.mark.slow
 def test_atom_types_in_an_xyz_are_not_taken_for_atomic_numbers(run_text, package):
     rows = "".join(f"{kind} {x} {y} {z}\n" for kind, (x, y, z) in zip([2, 1, 1], H2O.positions))
     for text in (f"3\n\n{rows}", f"3\nAtoms. Timestep: 0\n6{rows[1:]}"):

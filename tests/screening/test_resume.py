@@ -65,6 +65,7 @@ def test_a_killed_run_resumes_to_the_frames_of_an_unbroken_one(suffix, run, pack
     assert not list(tmp_path.glob("*partial*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize("lost_lines", [1, 4, 19])
 def test_a_batch_that_the_journal_lacks_is_not_doubled(suffix, lost_lines, run, tmp_path, monkeypatch):
@@ -84,6 +85,7 @@ def test_a_batch_that_the_journal_lacks_is_not_doubled(suffix, lost_lines, run, 
     assert contents(tmp_path / f"out.{suffix}") == contents(tmp_path / f"unbroken.{suffix}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_full_disk_leaves_whole_frames_rightly_counted(suffix, run, tmp_path):
     arguments = [write_frames(tmp_path / "in.xyz", 90), "--batch-atoms", "30"]
@@ -116,6 +118,7 @@ def test_a_run_goes_on_after_its_bad_frame_is_mended_but_not_after_other_changes
     assert "starts at the first frame" in run.messages
 
 
+@pytest.mark.slow
 def test_frames_skipped_before_a_stop_are_listed_again(run, tmp_path):
     (tmp_path / "in.xyz").write_text(WATER.replace("O ", "Qq ") + WATER * 20)
     run(tmp_path / "in.xyz@1", output=".loads-the-package.xyz")
@@ -127,6 +130,7 @@ def test_frames_skipped_before_a_stop_are_listed_again(run, tmp_path):
     assert [frame.info["source_index"] for frame in ase.io.read(tmp_path / "out.extxyz", ":")] == list(range(1, 21))
 
 
+@pytest.mark.slow
 def test_a_partial_file_that_has_lost_frames_is_not_resumed(run, tmp_path):
     (tmp_path / "in.xyz").write_text(WATER * 2 + "1\n\nQq 0 0 0\n")
     run(tmp_path / "in.xyz")
@@ -134,6 +138,7 @@ def test_a_partial_file_that_has_lost_frames_is_not_resumed(run, tmp_path):
     assert "shorter than when it was written" in run(tmp_path / "in.xyz", "--resume", "--keep-going")
 
 
+@pytest.mark.slow
 def test_a_journal_that_cannot_be_written_loses_no_frame(run, tmp_path):
     (tmp_path / "in.xyz").write_text((WATER + "1\n\nQq 0 0 0\n" * 20) * 6)
     arguments = [tmp_path / "in.xyz", "--keep-going", "--batch-atoms", "23"]
@@ -155,6 +160,7 @@ def first_release(package, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_run_of_the_first_release_goes_on(first_release, run, tmp_path):
     done = (tmp_path / "xyz.partial.extxyz").read_text()
     assert [len(frame) for frame in run("in.xyz", "last.xyz", "--resume", output="xyz.extxyz")] == [3, 2, 2]
@@ -163,6 +169,7 @@ def test_a_run_of_the_first_release_goes_on(first_release, run, tmp_path):
     assert len(run("last.xyz", output="xyz.extxyz")) == 1  # its frames count as earlier results
 
 
+@pytest.mark.slow
 def test_frames_that_the_first_release_misread_are_computed_again(first_release, run):
     frames = run("in.pdb", "last.xyz", "--resume", output="pdb.extxyz")
     assert [(len(frame), frame.pbc.all()) for frame in frames] == [(2, True)] * 3

@@ -22,6 +22,7 @@ from tests.support import ROOT, assert_matches, structures, water
 from tests.workloads import perovskite
 
 __all__ = ["run"]
+pytestmark = pytest.mark.slow  # each test needs a compiled package
 
 
 @pytest.mark.parametrize("suffix", ["extxyz", "traj", "db", "extxyz.gz"])
@@ -65,7 +66,6 @@ def test_a_bad_frame_is_named_and_no_output_is_lost(bad, cause, run, tmp_path):
     assert [len(frame.get_forces()) for frame in ase.io.read(tmp_path / "out.partial1.extxyz", ":")] == [3, 2]
 
 
-@pytest.mark.slow
 def test_a_frame_that_only_the_package_refuses_is_found_in_its_batch(package_file, tmp_path, capsys):
     ase.io.write(tmp_path / "in.xyz", [water(), Atoms("OH", positions=[(0, 0, 0), (0.1, 0, 0)]), water()])
     assert cli.main(["run", str(package_file("multi-head")), str(tmp_path / "in.xyz"), "-o", str(tmp_path / "o.xyz")])
@@ -150,7 +150,6 @@ def test_types_are_refused_with_the_cause_if_a_file_cannot_be_read(run, tmp_path
     assert "in.dump.gz cannot be read: Not a gzipped" in run(tmp_path / "in.dump.gz", "--types", "O,H")
 
 
-@pytest.mark.slow
 def test_keep_going_lists_each_bad_frame_and_writes_the_others(run, package_file, tmp_path):
     close = "2\n\nO 0 0 0\nH 0.1 0 0\n"
     bad = [WATER.replace("O ", "Fe "), WATER.replace("3\n", "5\n"), close, WATER.replace("3\n", "2\n"), close]
@@ -268,7 +267,6 @@ def test_extended_xyz_keeps_the_constraints_that_it_has_no_column_for(run, tmp_p
     assert found.get_forces() == pytest.approx(atoms.get_forces(), abs=1e-12)
 
 
-@pytest.mark.slow
 def test_a_log_behind_stdout_is_not_replaced(package, tmp_path):
     (tmp_path / "in.xyz").write_text(WATER)
     (tmp_path / "log").write_text("earlier\n")

@@ -22,7 +22,7 @@ from tests.gpu_support import ON_A_GPU, real_only
 from tests.support import assert_matches, properties, structures, water
 from tests.workloads import perovskite, sevennet_model
 
-pytestmark = ON_A_GPU
+pytestmark = [*ON_A_GPU, pytest.mark.slow]
 state_of = functools.partial(ts.io.atoms_to_state, device=torch.device("cuda"), dtype=torch.float64)
 
 
