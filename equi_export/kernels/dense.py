@@ -1,8 +1,7 @@
-"""Dense layers as matrix products. Every backend runs them this way."""
-
-from __future__ import annotations
+"""Dense layers as matrix products. Every backend runs them this way, and TorchScript compiles `evaluate_dense`."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,79 +9,93 @@ import opt_einsum
 import torch
 from torch import Tensor
 
-from equi_export.polynomial.paths import Path, PathSum, Segment
+from equi_export.polynomial.paths import PathSum, Segment
 from equi_export.torch_private.tracing import statically_known_true
 
-_ROW = "Z"
 _TYPICAL_ROWS = 1000
 
 
+class _Piece(NamedTuple):
+    """A `Segment`, in types that TorchScript takes. In an einsum, the rows are one more mode, Z."""
+
+    operand: int
+    position: int  # among the pieces of that operand
+    modes: str
+    shape: list[int]
+
+
 class DensePlan(NamedTuple):
-    paths: tuple[Path, ...]
-    # For each operand, the (offset, size) of consecutive pieces that cover its row.
-    input_pieces: tuple[tuple[tuple[int, int], ...], ...]
-    output_pieces: tuple[tuple[tuple[int, int], ...], ...]
+    paths: list[tuple[list[_Piece], _Piece]]  # the factors of each, with its coefficients first, and its output
+    # For each operand, the sizes of consecutive pieces that cover its row. The coefficients count as a last input.
+    input_pieces: list[list[int]]
+    output_pieces: list[list[int]]
 
 
 def plan_dense(path_sum: PathSum) -> DensePlan:
-    paths = tuple(
-        Path(p.coefficients.squeezed(), tuple(f.squeezed() for f in p.factors), p.output.squeezed())
-        for p in path_sum.paths
-    )
-    factors, outputs = [f for p in paths for f in p.factors], [p.output for p in paths]
-    return DensePlan(
-        paths,
-        tuple(_pieces(factors, i, size) for i, size in enumerate(path_sum.input_sizes)),
-        tuple(_pieces(outputs, i, size) for i, size in enumerate(path_sum.output_sizes)),
-    )
+    # TorchScript multiplies from left to right, so the largest factor, a matrix of weights, comes last.
+    factors = [[p.coefficients._replace(operand=-1), *sorted(p.factors, key=lambda f: f.size)] for p in path_sum.paths]
+    outputs = [path.output for path in path_sum.paths]
+    reads = _pieces(itertools.chain(*factors), [*path_sum.input_sizes, len(path_sum.coefficients)])
+    writes = _pieces(outputs, path_sum.output_sizes)
+
+    def piece(segment: Segment, pieces: list[dict[int, int]]) -> _Piece:
+        operand, offset, modes, shape = segment.squeezed()
+        return _Piece(operand, list(pieces[operand]).index(offset), modes, list(shape))
+
+    paths = [([piece(x, reads) for x in own], piece(y, writes)) for own, y in zip(factors, outputs)]
+    return DensePlan(paths, [list(one.values()) for one in reads], [list(one.values()) for one in writes])
 
 
-def _pieces(segments: Iterable[Segment], operand: int, size: int) -> tuple[tuple[int, int], ...]:
-    cuts = {edge for s in segments if s.operand == operand for edge in (s.offset, s.offset + s.size)}
-    starts = sorted({0} | (cuts - {size}))
-    return tuple((start, end - start) for start, end in zip(starts, [*starts[1:], size]))
+def _pieces(segments: Iterable[Segment], sizes: Sequence[int]) -> list[dict[int, int]]:
+    """Cut each operand at the ends of its segments. Return the sizes of its pieces, by their offsets."""
+    starts = [{0} for _ in sizes]
+    for segment in segments:
+        starts[segment.operand] |= {segment.offset, segment.offset + segment.size} - {sizes[segment.operand]}
+    cuts = [[*sorted(own), size] for own, size in zip(starts, sizes)]
+    return [{start: end - start for start, end in itertools.pairwise(own)} for own in cuts]
 
 
-def evaluate_dense(
-    plan: DensePlan, coefficients: Tensor, inputs: Sequence[Tensor], rows: int, dtype: torch.dtype
-) -> list[Tensor]:
-    coefficients = coefficients.to(dtype)
+def evaluate_dense(plan: DensePlan, coefficients: Tensor, inputs: list[Tensor], rows: int) -> list[Tensor]:
     # One split has a cheaper backward than a slice for each path.
-    pieces = [
-        dict(zip([offset for offset, _ in cuts], x.split([size for _, size in cuts], dim=1)))
-        for x, cuts in zip(inputs, plan.input_pieces)
-    ]
-    sums: list[dict[int, Tensor]] = [{} for _ in plan.output_pieces]
-    for path in plan.paths:
-        value = _contract(path, coefficients, [pieces[f.operand][f.offset] for f in path.factors])
-        total, offset = sums[path.output.operand], path.output.offset
-        total[offset] = total[offset] + value if offset in total else value
-    outputs = []
-    for total, cuts in zip(sums, plan.output_pieces):
-        parts = [
-            total[offset].expand(rows, size) if offset in total else coefficients.new_zeros(rows, size)
-            for offset, size in cuts
-        ]
+    pieces = [x.split(sizes, dim=1) for x, sizes in zip(inputs + [coefficients[None]], plan.input_pieces)]
+    outputs: list[Tensor] = []
+    for operand, sizes in enumerate(plan.output_pieces):
+        sums: dict[int, Tensor] = {}
+        for factors, output in plan.paths:
+            if output.operand == operand:
+                value = _contract([pieces[factor.operand][factor.position] for factor in factors], factors, output)
+                sums[output.position] = sums[output.position] + value if output.position in sums else value
+        parts = [sums[i].expand(rows, n) if i in sums else coefficients.new_zeros(rows, n) for i, n in enumerate(sizes)]
         outputs.append(torch.cat(parts, dim=1) if len(parts) > 1 else parts[0])
     return outputs
 
 
-def _contract(path: Path, coefficients: Tensor, factors: Sequence[Tensor]) -> Tensor:
-    own = coefficients[path.coefficients.offset : path.coefficients.offset + path.coefficients.size]
-    tensors, subscripts, shapes = [], [], []
-    for x, segment in zip([own[None], *factors], [path.coefficients, *path.factors]):
+def _contract(tensors: list[Tensor], factors: list[_Piece], output: _Piece) -> Tensor:
+    present = "".join([factor.modes for factor in factors])
+    result = "".join([mode if mode in present else "" for mode in output.modes])
+    if torch.jit.is_scripting() or torch.jit.is_tracing():  # neither may branch on a number of rows
+        equation = ",".join(["Z" + factor.modes for factor in factors]) + "->Z" + result
+        value = torch.ops.aten.einsum(equation, [x.reshape([x.shape[0]] + f.shape) for x, f in zip(tensors, factors)])
+    else:
+        value = _in_pairs(tensors, factors, result)
+    rows = [value.shape[0]]
+    shape = [extent if mode in present else 1 for mode, extent in zip(output.modes, output.shape)]
+    return value.reshape(rows + shape).expand(rows + output.shape).unsqueeze(-1).flatten(1)
+
+
+def _in_pairs(tensors: Sequence[Tensor], factors: Sequence[_Piece], result: str) -> Tensor:
+    """Multiply two at a time, in the cheapest order. A factor that all rows share gets no axis for them."""
+    operands, subscripts, shapes = [], [], []
+    for x, factor in zip(tensors, factors):
         shared = statically_known_true(x.shape[0] == 1)
-        tensors.append(x.reshape(segment.shape if shared else (x.shape[0], *segment.shape)))
-        subscripts.append(segment.modes if shared else _ROW + segment.modes)
-        shapes.append(segment.shape if shared else (_TYPICAL_ROWS, *segment.shape))
-    present = "".join(subscripts)
-    result = "".join([mode for mode in _ROW + path.output.modes if mode in present])
-    for positions, equation in _steps(",".join(subscripts) + "->" + result, tuple(shapes)):
-        pair = [tensors.pop(position) for position in positions]
-        tensors.append(torch.einsum(equation, *pair))
-    rows = tensors[0].shape[0] if _ROW in present else 1
-    shape = [extent if mode in present else 1 for mode, extent in zip(path.output.modes, path.output.shape)]
-    return tensors[0].reshape(rows, *shape).expand(rows, *path.output.shape).reshape(rows, path.output.size)
+        operands.append(x.reshape(factor.shape if shared else (x.shape[0], *factor.shape)))
+        subscripts.append(factor.modes if shared else "Z" + factor.modes)
+        shapes.append(tuple(factor.shape) if shared else (_TYPICAL_ROWS, *factor.shape))
+    has_rows = "Z" in "".join(subscripts)
+    for positions, equation in _steps(",".join(subscripts) + ("->Z" if has_rows else "->") + result, tuple(shapes)):
+        pair = [operands.pop(position) for position in positions]
+        operands.append(torch.einsum(equation, *pair))
+    return operands[0] if has_rows else operands[0][None]
 
 
 @torch.compiler.assume_constant_result

@@ -21,18 +21,15 @@ def _(x: Tensor, rows: int, reverse: bool) -> Tensor:
     return x.new_empty(rows, x.shape[1])
 
 
+def _remember(ctx: Any, inputs: tuple[Tensor, int, bool], output: Tensor) -> None:
+    ctx.rows, ctx.reverse = inputs[0].shape[0], inputs[2]
+
+
+exchange_rows.register_autograd(
+    lambda ctx, cotangent: (exchange_rows(cotangent, ctx.rows, not ctx.reverse), None, None), setup_context=_remember
+)
+
+
 def exchange(x: Tensor, rows: int, reverse: bool) -> Tensor:
-    """`exchange_rows` for rows of any shape, with a derivative."""
-    return _Exchange.apply(x.reshape(x.shape[0], x.shape[1:].numel()), rows, reverse).view(rows, *x.shape[1:])
-
-
-class _Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: int, reverse: bool) -> Tensor:
-        ctx.rows, ctx.reverse = x.shape[0], reverse
-        return exchange_rows(x, rows, reverse)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
-        return exchange_rows(cotangent, ctx.rows, not ctx.reverse), None, None
+    """`exchange_rows` for rows of any shape."""
+    return exchange_rows(x.reshape(x.shape[0], x.shape[1:].numel()), rows, reverse).view(rows, *x.shape[1:])

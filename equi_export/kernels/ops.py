@@ -51,7 +51,7 @@ def evaluate(route: Route, name: str, call: Call) -> Sequence[Tensor]:
     # An op's own autograd serves torch.compile but not torch.func; a Function is the other way round.
     if torch.compiler.is_compiling():
         return _call_op(route, name, call)
-    frame = _CallFrame.of(route, name, call)
+    frame = _CallFrame(route, name, call)
     if any(map(is_legacy_batched, call.inputs)):
         return each_in_turn(
             lambda *tensors: _Evaluation.apply(frame, *tensors), [*call.inputs, *call.indices], len(call.output_rows)
@@ -68,14 +68,9 @@ def _call_op(route: Route, name: str, call: Call) -> Sequence[Tensor]:
 class _CallFrame:
     """A call without its tensors. Not a tuple, which torch.func would take apart."""
 
-    def __init__(self, route: Route, name: str, addressing: list[int], rows: int, output_rows: list[int]) -> None:
-        self.route, self.name = route, name
-        self.addressing, self.rows, self.output_rows = addressing, rows, output_rows
-        self.num_inputs = len(addressing) - len(output_rows)
-
-    @classmethod
-    def of(cls, route: Route, name: str, call: Call) -> _CallFrame:
-        return cls(route, name, call.addressing, call.rows, call.output_rows)
+    def __init__(self, route: Route, name: str, call: Call) -> None:
+        self.route, self.name, self.num_inputs = route, name, len(call.inputs)
+        self.addressing, self.rows, self.output_rows = call.addressing, call.rows, call.output_rows
 
     def call(self, tensors: Sequence[Tensor]) -> Call:
         inputs, indices = list(tensors[: self.num_inputs]), list(tensors[self.num_inputs :])
@@ -161,7 +156,7 @@ def _side_by_side(stacked: Call, copies: int) -> Call:
 def _register_autograd(op: Any, backend: str) -> None:
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         name, call = inputs[0], Call(*inputs[1:6])
-        ctx.frame = _CallFrame.of(Route(backend), name, call)
+        ctx.frame = _CallFrame(Route(backend), name, call)
         ctx.save_for_backward(*call.inputs, *call.indices)
 
     def backward(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Any, ...]:

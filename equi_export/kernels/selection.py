@@ -27,9 +27,14 @@ _choice = _Choice()
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Run the layers called in this block, on this thread, with "aten", "cpp" or "triton".
+    """Choose the kernels of the layers that this thread calls in the block, and of their backward passes.
 
-    A backward pass uses the backend of its forward pass. The default follows the tensors' device.
+    Args:
+        name: "cpp", the default on a CPU, "triton", the default on a GPU, or "aten" for plain torch ops.
+
+    Example:
+        >>> with equi_export.backend("aten"):
+        ...     harmonics = equi_export.SphericalHarmonics([0, 1])(torch.ones(1, 3))
     """
     if name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}: choose from {', '.join(BACKENDS)}")

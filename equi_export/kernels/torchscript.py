@@ -1,86 +1,10 @@
-"""The ATen backend in the subset of Python that `torch.jit.script` compiles and `torch.jit.trace` records.
+"""Gathers and scatters in the subset of Python that `torch.jit.script` compiles and `torch.jit.trace` records.
 
-Nothing here branches on a number of rows, so a trace holds for any batch. ATen's eager ops check the
-indices. TorchScript needs real annotations on its tuples, so they are not postponed in this file.
+Nothing here branches on a number of rows, so a trace holds for any batch. ATen's eager ops check the indices.
 """
-
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from equi_export.kernels.dense import DensePlan
-from equi_export.polynomial.paths import Path
-
-
-class _Factor(NamedTuple):
-    operand: int
-    offset: int
-    size: int
-    shape: list[int]
-
-
-class _Einsum(NamedTuple):
-    """One path of a dense layer."""
-
-    equation: str
-    coefficients: _Factor
-    factors: list[_Factor]
-    piece: int  # which of the outputs' pieces it adds to
-    result_shape: list[int]  # that of the piece, with 1 for each mode that no factor has
-    piece_shape: list[int]
-
-
-class EinsumPlan(NamedTuple):
-    einsums: list[_Einsum]
-    piece_sizes: list[list[int]]  # by output
-
-
-def plan_einsums(plan: DensePlan) -> EinsumPlan:
-    pieces = [(output, offset) for output, cuts in enumerate(plan.output_pieces) for offset, _ in cuts]
-    numbers = {piece: number for number, piece in enumerate(pieces)}
-    return EinsumPlan(
-        [_einsum(path, numbers[path.output.operand, path.output.offset]) for path in plan.paths],
-        [[size for _, size in cuts] for cuts in plan.output_pieces],
-    )
-
-
-def _einsum(path: Path, piece: int) -> _Einsum:
-    # ATen multiplies from left to right, so the largest factor, a matrix of weights, comes last.
-    segments = [path.coefficients, *sorted(path.factors, key=lambda factor: factor.size)]
-    present = "".join(segment.modes for segment in segments)
-    result = "".join(mode for mode in path.output.modes if mode in present)
-    equation = ",".join("Z" + segment.modes for segment in segments) + "->Z" + result
-    coefficients, *factors = (_Factor(s.operand, s.offset, s.size, list(s.shape)) for s in segments)
-    result_shape = [extent if mode in present else 1 for mode, extent in zip(path.output.modes, path.output.shape)]
-    return _Einsum(equation, coefficients, factors, piece, result_shape, list(path.output.shape))
-
-
-def evaluate_einsums(plan: EinsumPlan, coefficients: Tensor, inputs: list[Tensor], rows: int) -> list[Tensor]:
-    pieces: list[Tensor] = []
-    for sizes in plan.piece_sizes:
-        pieces.extend([coefficients.new_zeros([rows, size]) for size in sizes])
-    for einsum in plan.einsums:
-        operands = [_read(coefficients[None], einsum.coefficients)]
-        operands.extend([_read(inputs[factor.operand], factor) for factor in einsum.factors])
-        value = torch.ops.aten.einsum(einsum.equation, operands)
-        value = value.reshape(_with_rows(value.shape[0], einsum.result_shape))
-        value = value.expand(_with_rows(rows, einsum.piece_shape))
-        pieces[einsum.piece] = pieces[einsum.piece] + value.reshape_as(pieces[einsum.piece])
-    outputs: list[Tensor] = []
-    first = 0
-    for sizes in plan.piece_sizes:
-        outputs.append(torch.cat(pieces[first : first + len(sizes)], dim=1))
-        first += len(sizes)
-    return outputs
-
-
-def _read(x: Tensor, factor: _Factor) -> Tensor:
-    return x.narrow(1, factor.offset, factor.size).reshape(_with_rows(x.shape[0], factor.shape))
-
-
-def _with_rows(rows: int, shape: list[int]) -> list[int]:
-    return [rows] + shape  # noqa: RUF005  TorchScript cannot unpack a list
 
 
 def gather(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from equi_export.kernels import aten, ops, registry, selection, torchscript
 from equi_export.kernels.call import Call, arrange
-from equi_export.kernels.dense import evaluate_dense, plan_dense
+from equi_export.kernels.dense import DensePlan, evaluate_dense, plan_dense
 from equi_export.nn.recording import record
 from equi_export.polynomial.flatten import flatten
 from equi_export.polynomial.paths import PathSum
@@ -41,9 +41,9 @@ class Evaluator(torch.nn.Module):
     coefficients: Tensor
     table: Tensor
     term_plan: aten.TermPlan
-    einsum_plan: torchscript.EinsumPlan
+    dense_plan: DensePlan
     input_sizes: list[int]
-    __jit_ignored_attributes__ = ("path_sum", "dense_plan", "_exact", "_table", "_checked")
+    __jit_ignored_attributes__ = ("path_sum", "_exact", "_table", "_checked")
 
     def __init__(self, path_sum: PathSum, *, dense: bool = False, device: torch.device | None = None) -> None:
         super().__init__()
@@ -54,7 +54,6 @@ class Evaluator(torch.nn.Module):
         table: list[int] = []
         if self.dense:
             self.dense_plan = plan_dense(path_sum)
-            self.einsum_plan = torchscript.plan_einsums(self.dense_plan)
         else:
             self.kernel_name, self.term_plan, table = _prepare_terms(path_sum)
         with real_tensors():
@@ -101,11 +100,17 @@ class Evaluator(torch.nn.Module):
     ) -> list[Tensor]:
         inputs = torchscript.gather(self.input_sizes, inputs, gathers, dtype)
         rows = torchscript.count_rows(inputs, output_rows, scatters, self.coefficients)
-        if hasattr(self, "einsum_plan"):  # which TorchScript decides as it compiles
-            values = torchscript.evaluate_einsums(self.einsum_plan, self.coefficients.to(dtype), inputs, rows)
+        return torchscript.scatter(self._evaluate_rows(inputs, rows, dtype), rows, output_rows, scatters)
+
+    def _evaluate_rows(self, inputs: list[Tensor], rows: int, dtype: torch.dtype) -> list[Tensor]:
+        """Evaluate with plain torch ops, on inputs that have been gathered."""
+        device = inputs[0].device if len(inputs) > 0 else self.coefficients.device
+        if hasattr(self, "dense_plan"):  # TorchScript compiles only the branch that this picks
+            return evaluate_dense(self.dense_plan, self.coefficients.to(device, dtype), inputs, rows)
         else:
-            values = aten.evaluate_terms(self.term_plan, self.table, self.coefficients, inputs, dtype)
-        return torchscript.scatter(values, rows, output_rows, scatters)
+            return aten.evaluate_terms(
+                self.term_plan, self.table.to(device), self.coefficients.to(device), inputs, dtype
+            )
 
     def evaluate(self, call: Call, dtype: torch.dtype) -> Sequence[Tensor]:
         backend = selection.select(call.inputs[0].device.type) if self.has_kernel else "aten"
@@ -114,14 +119,7 @@ class Evaluator(torch.nn.Module):
                 return ops.evaluate(ops.Route(backend), self.kernel_name, call)
             self.refuse_edited_coefficients()
             return ops.evaluate(ops.Route(backend, id(self)), self.kernel_name, call)
-        inputs = aten.gather_rows(call)
-        device = inputs[0].device if inputs else self.coefficients.device
-        coefficients = self.coefficients.to(device)
-        if self.dense:
-            values = evaluate_dense(self.dense_plan, coefficients, inputs, call.rows, dtype)
-        else:
-            values = aten.evaluate_terms(self.term_plan, self.table.to(device), coefficients, inputs, dtype)
-        return aten.scatter_rows(call, values)
+        return aten.scatter_rows(call, self._evaluate_rows(aten.gather_rows(call), call.rows, dtype))
 
     def refuse_edited_coefficients(self) -> None:
         """Kernels have the coefficients compiled in, and an edit of the buffer must not go unnoticed."""

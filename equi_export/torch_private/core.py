@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -16,8 +17,6 @@ from torch._subclasses.fake_tensor import is_fake
 # A package records its arguments and results as pytrees.
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
-
-__all__ = ["is_fake", "pytree"]
 
 # The one assertion on a tensor's value that survives tracing, and that does not wait for a GPU.
 assert_async = torch._assert_async
@@ -48,6 +47,7 @@ def version_of(x: Tensor) -> int:
     return x._version
 
 
+@functools.cache
 def address_of_c_function(name: str) -> int | None:
     """Find a function of torch's stable C interface, through the extension module that links to it."""
     return ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), name), ctypes.c_void_p).value

@@ -20,9 +20,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.virtualized import V
 from torch.export.exported_program import _override_composite_implicit_decomp
 
-from equi_export.torch_private.tracing import Op, overloads_of
-
-__all__ = ["aoti_compile_and_package", "cache_dir", "config"]
+from equi_export.torch_private.tracing import Op, before_each_call, overloads_of
 
 # Makes Inductor store a value, with the given strides, where it would compute it again for each reader.
 STORE_OP = inductor_prims.force_stride_order
@@ -42,14 +40,7 @@ def probing_the_compiler() -> Iterator[None]:
 
 def before_linking(library: str, action: Callable[[], object]) -> contextlib.AbstractContextManager[Any]:
     """Within the block, call `action` whenever Inductor is about to link with `library`. It has no hook for that."""
-    build = CppBuilder.build
-
-    def act_and_build(builder: CppBuilder) -> None:
-        if f"-l{library}" in builder.get_command_line():
-            action()
-        build(builder)
-
-    return mock.patch.object(CppBuilder, "build", act_and_build)
+    return before_each_call(CppBuilder, "build", lambda one: f"-l{library}" in one.get_command_line() and action())
 
 
 def avoiding_spills() -> contextlib.AbstractContextManager[Any]:
@@ -57,13 +48,16 @@ def avoiding_spills() -> contextlib.AbstractContextManager[Any]:
 
     Its own option is one limit for all kernels. But a sine always takes some stack, and past the limit none is timed.
     """
-    time_all = CachingAutotuner.benchmark_all_configs
 
-    def time_the_leanest(tuner: CachingAutotuner, *args: Any, **kwargs: Any) -> Any:
+    def limit_spills(tuner: CachingAutotuner, *_: Any) -> None:
         tuner.inductor_meta["spill_threshold"] = min(launcher.n_spills or 0 for launcher in tuner.launchers)
-        return time_all(tuner, *args, **kwargs)
 
-    return mock.patch.object(CachingAutotuner, "benchmark_all_configs", time_the_leanest)
+    return before_each_call(CachingAutotuner, "benchmark_all_configs", limit_spills)
+
+
+def with_cuda_home(folder: Path) -> contextlib.AbstractContextManager[Any]:
+    """Within the block, Inductor takes `folder` for CUDA's toolkit. torch reads $CUDA_HOME only as it is imported."""
+    return mock.patch("torch.utils.cpp_extension.CUDA_HOME", str(folder))
 
 
 @contextlib.contextmanager

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -20,20 +23,20 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
 )
 
-__all__ = [
-    "FakeTensorMode",
-    "GuardOnDataDependentSymNode",
-    "OpOverload",
-    "OpOverloadPacket",
-    "ShapeEnv",
-    "get_proxy_mode",
-    "make_fx",
-    "statically_known_true",
-]
-
 Op = OpOverload | OpOverloadPacket
 # TorchScript freezes sizes, and only a call of one of these shows that a model uses it.
 SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+
+
+def before_each_call(kind: type, name: str, action: Callable[..., object]) -> AbstractContextManager[Any]:
+    """Within the block, `action` gets the arguments of each call of a method. torch has no hooks where this is used."""
+    method = inspect.getattr_static(kind, name)
+
+    def act_and_call(instance: Any, *args: Any, **kwargs: Any) -> Any:
+        action(instance, *args)
+        return method.__get__(instance)(*args, **kwargs)
+
+    return mock.patch.object(kind, name, act_and_call)
 
 
 def new_size(environment: ShapeEnv, hint: int) -> Any:

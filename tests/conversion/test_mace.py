@@ -15,12 +15,8 @@ from tests.support import assert_matches, graph, properties, properties_of_outpu
 from tests.workloads import mace_calculator, perovskite
 
 
-def subject_of(model):
-    return subject_of(model, head=model.heads[-1])
-
-
 def assert_adapter_matches(model):
-    atoms, potential = perovskite((2, 1, 1)), subject_of(model).module
+    atoms, potential = perovskite((2, 1, 1)), subject_of(model, head=model.heads[-1]).module
     extras = [torch.full((len(atoms),), one.default, dtype=torch.float64) for one in potential.extra_inputs]
     outputs = potential(*graph(atoms, 6.7), *extras)
     expected = properties(mace_calculator(model, head=model.heads[-1]), atoms)
@@ -129,7 +125,7 @@ def test_a_block_that_freezes_a_size_is_refused(mace):
 
     model = mace("three layers")
     model.radial_embedding.bessel_fn = FixedSize()
-    subject = subject_of(model)
+    subject = subject_of(model, head=model.heads[-1])
     with pytest.raises(equi_export.ExportError, match=r"stay dynamic.*test_mace\.py"):
         trace(subject.module, subject.signature, subject.axes)
 

@@ -29,14 +29,8 @@ from equi_export.kernels.problems import problem_of
 from equi_export.kernels.triton.launch import kernel_of
 from equi_export.kernels.triton.passes import Form
 from equi_export.package.errors import ExportError
+from equi_export.torch_private import inductor
 from equi_export.torch_private.core import pytree
-from equi_export.torch_private.inductor import (
-    HAS_LINE_TABLES_OPTION,
-    PRECOMPILED_HEADERS,
-    aoti_compile_and_package,
-    avoiding_spills,
-    quiet_about_fallbacks,
-)
 from equi_export.torch_private.tracing import evaluate_size
 
 _COMPILES = itertools.count()  # of this process
@@ -96,7 +90,7 @@ def build(traced: Traced, subject: Subject, folder: Path) -> tuple[Path, Traced]
     _dump_kernels(traced.graph, options.log)
     native = NativeCode(traced.graph, subject.device.type, options.cpu_arch, subject.kind == "potential")
     try:
-        with quiet_about_fallbacks() if options.fallback_ops else contextlib.nullcontext():
+        with inductor.quiet_about_fallbacks() if options.fallback_ops else contextlib.nullcontext():
             return _compile_with_checks(traced, subject.signature, native, folder)
     except CompilerError as error:
         raise ExportError(str(error)) from error
@@ -167,8 +161,8 @@ def _compile(
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
         program = torch.export.export(entry, args, kwargs, dynamic_shapes=dynamic)
         # Tuning on made-up data could favour a configuration that spills registers.
-        with avoiding_spills() if native.is_potential else contextlib.nullcontext():
-            archive = aoti_compile_and_package(
+        with inductor.avoiding_spills() if native.is_potential else contextlib.nullcontext():
+            archive = inductor.aoti_compile_and_package(
                 program, package_path=str(folder / "compiled.pt2"), inductor_configs=_options(native, library, folder)
             )
     return Path(archive), unproven_assumptions(program, traced.shapes, traced.bounds)
@@ -186,10 +180,10 @@ def _options(native: NativeCode, library: str, folder: Path) -> dict[str, Any]:
         "triton.mix_order_reduction": False,
         **inductor_options(native.arch, folder),
     }
-    if HAS_LINE_TABLES_OPTION:
+    if inductor.HAS_LINE_TABLES_OPTION:
         options["aot_inductor.enable_line_tables"] = False
     # Precompiling torch's headers costs twice what it saves in one compile.
-    if not next(_COMPILES) and not PRECOMPILED_HEADERS.is_dir():
+    if not next(_COMPILES) and not inductor.PRECOMPILED_HEADERS.is_dir():
         options["aot_inductor.precompile_headers"] = False
     if native.has_loops:
         # A loop that never runs returns its inputs' memory, which Inductor takes to be free by then.

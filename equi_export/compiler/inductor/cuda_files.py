@@ -14,13 +14,13 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-from unittest import mock
 
 import torch
 from torch.utils import cpp_extension
 
 from equi_export.kernels.cpp.compiler import compiler_command, on_search_path
 from equi_export.package.errors import ExportError
+from equi_export.torch_private.inductor import with_cuda_home
 
 # What torch's headers for a package include.
 _HEADERS = ("cuda.h", "cuda_runtime.h", "cuda_bf16.h", "cuda_fp16.h", "cuda_fp8.h")
@@ -52,7 +52,7 @@ def standing_in_for_a_toolkit(link_folder: Path) -> Iterator[None]:
         if torch.version.cuda:
             _link_to_the_driver(link_folder)
             if not _has_toolkit() and (folders := _include_folders()):
-                changes.enter_context(mock.patch.object(cpp_extension, "CUDA_HOME", str(folders[0].parent)))
+                changes.enter_context(with_cuda_home(folders[0].parent))
                 # Inductor takes one folder of CUDA's headers, and wheels may have put them in several.
                 changes.enter_context(on_search_path("CPATH", folders[1:]))
         yield

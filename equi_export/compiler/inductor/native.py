@@ -48,14 +48,15 @@ never_reuse_result(_OPS.equi_accept.default)  # it may be the caller's own memor
 _EXCHANGE = torch.ops.equi_export.exchange_rows.default
 never_reuse_result(_EXCHANGE)  # on a GPU with no host, it is the operand's memory
 
-_ACCEPT_PARAMETERS = (
-    f"AtenTensorHandle, {'const int64_t*, int64_t, ' * 4}"
-    "int32_t, const char*, const char*, int64_t, const char*, AtenTensorHandle*"
-)
-_IN, _OUT = "AtenTensorHandle", "AtenTensorHandle*"
-# The other ops of shims.cpp, with their C parameters.
+_IN, _OUT, _LIST, _TEXT = "AtenTensorHandle", "AtenTensorHandle*", "const int64_t*, int64_t", "const char*"
+# The ops that shims.cpp defines, with their C parameters.
+_SHIMS = {
+    _OPS.equi_accept.default: (_IN, *[_LIST] * 4, "int32_t", _TEXT, _TEXT, "int64_t", _TEXT, _OUT),
+    _OPS.equi_hand_over.default: (_IN, _OUT),
+    _EXCHANGE: (_IN, "int64_t", "int32_t", _OUT),
+}
 _CPU_SHIMS = {
-    _OPS.equi_require.default: (_IN, "const char*", _OUT),
+    _OPS.equi_require.default: (_IN, _TEXT, _OUT),
     torch.ops.equi_export.multiply_blocks.default: (_IN, _IN, _IN, _IN, "int64_t", _OUT),
     torch.ops.equi_export.find_distinct.default: (_IN, _IN, _OUT, _OUT, _OUT),
 }
@@ -97,16 +98,10 @@ class NativeCode:
         self.keeps_memory = is_potential and device_type == "cpu"
         self.problems: dict[str, Problem] = {}
         self.declarations: dict[Any, list[str]] = {
-            _OPS.equi_accept.default: [f"AOTITorchError aoti_torch_{device_type}_equi_accept({_ACCEPT_PARAMETERS})"],
+            op: [f"AOTITorchError aoti_torch_{device}_{op.overloadpacket.__name__}({', '.join(types)})"]
+            for device, shims in ((device_type, _SHIMS), ("cpu", _CPU_SHIMS))
+            for op, types in shims.items()
         }
-        self.declarations[_OPS.equi_hand_over.default] = [
-            f"AOTITorchError aoti_torch_{device_type}_equi_hand_over({_IN}, {_OUT})"
-        ]
-        self.declarations[_EXCHANGE] = [
-            f"AOTITorchError aoti_torch_{device_type}_exchange_rows({_IN}, int64_t, int32_t, {_OUT})"
-        ]
-        for op, types in _CPU_SHIMS.items():
-            self.declarations[op] = [f"AOTITorchError aoti_torch_cpu_{op.overloadpacket.__name__}({', '.join(types)})"]
         loop = torch.ops.higher_order.while_loop
         self.has_loops = any(node.target is loop for one in graph_modules(module) for node in one.graph.nodes)
         # A loop's result could be a constant's own memory.

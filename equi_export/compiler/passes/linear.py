@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from equi_export.compiler.graph import EnergyGraph, call_of, row_shape, tensors_of
-from equi_export.compiler.passes.linear_map import LinearMap, map_of_paths
+from equi_export.compiler.passes.linear_map import LinearMap, map_of_paths, spread
 from equi_export.kernels.block_matrix import Block, BlockMatrix
 from equi_export.kernels.block_product import BlockProduct
 from equi_export.polynomial.form import PER_ROW, SHARED
@@ -49,11 +49,6 @@ def fold_linear_maps(graph: EnergyGraph) -> None:
         else:
             folder.pending[node] = found
     graph.tidy()
-
-
-def spread(x: Tensor, columns: Tensor, width: int) -> Tensor:
-    """Return `x` in these columns, with zeros in the others. A linear layer that follows then skips the zeros."""
-    return x.new_zeros(x.shape[0], width).index_copy(1, columns, x)
 
 
 def _width(node: fx.Node) -> int:
@@ -186,7 +181,7 @@ class _Folder:
         variable = [i for i, table in enumerate(tables) if table is None]
         if len(variable) != 1 or {call.addressing[variable[0]], call.addressing[-1]} != {PER_ROW}:
             return None
-        outer = map_of_paths(layer.dense_plan.paths, layer.coefficients.cpu(), tables, layer.path_sum.output_sizes[0])
+        outer = map_of_paths(layer.path_sum, layer.coefficients.cpu(), tables)
         composed = outer and self._compose(node, call.inputs[variable[0]], outer)
         return [composed] if composed else None
 

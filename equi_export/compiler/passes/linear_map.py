@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from equi_export.kernels.block_matrix import Block
-from equi_export.polynomial.paths import Path, Segment
+from equi_export.polynomial.paths import PathSum, Segment
 
 # A path that needs more blocks than this is channel-wise, and no matrix product.
 _MAX_BLOCKS = 512
@@ -99,8 +99,13 @@ class LinearMap(NamedTuple):
                 parts.append((source, Block(inner.reads[positions], block.writes, first[:, None] * second)))
         for _, block in outer.parts if self.bias is not None else ():
             shift = (self.bias[:, None, block.reads] @ block.values)[:, 0]  # type: ignore[index]
-            bias = _sum(bias, shift.new_zeros(len(shift), outer.width).index_copy_(1, block.writes, shift))
+            bias = _sum(bias, spread(shift, block.writes, outer.width))
         return LinearMap(outer.width, _coalesced(parts), True, bias)
+
+
+def spread(x: Tensor, columns: Tensor, width: int) -> Tensor:
+    """Return `x` in these columns, with zeros in the others. A linear layer that follows then skips the zeros."""
+    return x.new_zeros(x.shape[0], width).index_copy(1, columns, x)
 
 
 def _columns(values: Tensor, positions: Tensor) -> Tensor:
@@ -119,41 +124,35 @@ def _coalesced(parts: Iterable[tuple[Any, Block]]) -> tuple[tuple[Any, Block], .
     return tuple((key[0], block) for key, block in sums.items())
 
 
-def map_of_paths(
-    paths: Sequence[Path], coefficients: Tensor, tables: Sequence[Tensor | None], width: int
-) -> LinearMap | None:
+def map_of_paths(path_sum: PathSum, coefficients: Tensor, tables: Sequence[Tensor | None]) -> LinearMap | None:
     """Turn a dense layer into a linear map of its one variable input, or return None if it is not such a map.
 
     `tables` holds the other inputs, each as [species or 1, size].
     """
-    total = LinearMap(width, (), True)
-    for path in paths:
-        variable = [factor for factor in path.factors if tables[factor.operand] is None]
+    [width] = path_sum.output_sizes
+    parts, bias = [], None
+    for path in path_sum.paths:
+        variable = [factor.squeezed() for factor in path.factors if tables[factor.operand] is None]
+        frozen = [(coefficients[None], path.coefficients.squeezed())]
+        frozen += [(table, f.squeezed()) for f in path.factors if (table := tables[f.operand]) is not None]
         read = variable[0] if variable else Segment(0, 0, "", ())
-        frozen = [(coefficients[None], path.coefficients)]
-        frozen += [(table, f) for f in path.factors if (table := tables[f.operand]) is not None]
-        blocks = list(_blocks(frozen, read, path.output)) if len(variable) < 2 else [None]
+        if len(variable) > 1 or (blocks := _blocks(frozen, read, path.output.squeezed())) is None:
+            return None
         for block in blocks:
-            if block is None:
-                return None
             if variable:
-                total = total._replace(parts=(*total.parts, (None, block)))
+                parts.append((None, block))
             else:
-                shift = block.values.new_zeros(len(block.values), width).index_copy_(
-                    1, block.writes, block.values[:, 0]
-                )
-                total = total._replace(bias=_sum(total.bias, shift))
-    return total._replace(parts=_coalesced(total.parts))
+                bias = _sum(bias, spread(block.values[:, 0], block.writes, width))
+    return LinearMap(width, _coalesced(parts), True, bias)
 
 
-def _blocks(frozen: Sequence[tuple[Tensor, Segment]], read: Segment, write: Segment) -> Iterator[Block | None]:
+def _blocks(frozen: Sequence[tuple[Tensor, Segment]], read: Segment, write: Segment) -> list[Block] | None:
     """One block for each value of the modes that do not belong to a matrix, such as an irrep's component."""
     extents = {mode: extent for s in (read, write) for mode, extent in zip(s.modes, s.shape)}
     stepped = [m for m in extents if m in frozen[0][1].modes or (m in read.modes and m in write.modes)]
     if math.prod(extents[mode] for mode in stepped) > _MAX_BLOCKS:
-        yield None
-        return
-    kept = [mode for mode in extents if mode not in stepped]
+        return None
+    kept, blocks = [mode for mode in extents if mode not in stepped], []
     for values in torch.ones([extents[mode] for mode in stepped]).nonzero().tolist():
         point = dict(zip(stepped, values))
 
@@ -168,4 +167,5 @@ def _blocks(frozen: Sequence[tuple[Tensor, Segment]], read: Segment, write: Segm
             equation = ",".join([*subscripts, *kept]) + "->Z" + "".join(kept)
             matrix = torch.einsum(equation, *operands, *(operands[0].new_ones(extents[mode]) for mode in kept))
             reads, writes = (at(torch.arange(s.offset + s.size)[None], s).flatten() for s in (read, write))
-            yield Block(reads, writes, matrix.reshape(len(matrix), len(reads), len(writes)))
+            blocks.append(Block(reads, writes, matrix.reshape(len(matrix), len(reads), len(writes))))
+    return blocks

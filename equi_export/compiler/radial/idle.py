@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from equi_export.compiler.graph import EnergyGraph, Kernel, Use, call_of
-from equi_export.compiler.passes.linear import spread
+from equi_export.compiler.passes.linear_map import spread
 from equi_export.compiler.radial.last_layer import last_layer_of
 from equi_export.package.manifest import Manifest
 from equi_export.polynomial.form import Polynomial

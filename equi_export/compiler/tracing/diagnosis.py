@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
 import sys
@@ -11,7 +12,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
-from unittest import mock
 
 import sympy
 import torch
@@ -22,6 +22,7 @@ from equi_export.torch_private.tracing import (
     SCRIPT_CALLABLES,
     GuardOnDataDependentSymNode,
     ShapeEnv,
+    before_each_call,
     is_known,
 )
 
@@ -109,49 +110,32 @@ class LocatingShapeEnv(ShapeEnv):
             yield Condition(sympy.Rel(self.replace(left), self.replace(right), relation, evaluate=False), line)
 
     @contextlib.contextmanager
-    def noting_questions(self) -> Iterator[None]:
-        """torch takes each size to be 2 or more, so it answers `n > 0` at once and keeps no record of that."""
-
-        def noting(method: Any, answers: Sequence[str]) -> Any:
-            def noted(number: Any, other: Any) -> Any:
-                frame: Any = sys._getframe(1)
-                # bool(n) and torch.sym_max(n, 1) get here by way of some frames of torch's.
-                while frame.f_code.co_filename == torch.__file__ or "torch_function" in frame.f_code.co_name:
-                    frame = frame.f_back
-                if _is_users(frame) and isinstance(other, (int, float, *_SYMBOLIC)):
-                    self._note(number, other, answers, f"{frame.f_code.co_filename}:{frame.f_lineno}")
-                return method(number, other)
-
-            return noted
-
-        with contextlib.ExitStack() as patches:
+    def watching(self) -> Iterator[None]:
+        """Note the two things in the user's code that the tracer keeps no record of."""
+        with contextlib.ExitStack() as watches:
             for kind, (name, answers) in itertools.product(_SYMBOLIC, _COMPARISONS.items()):
-                patches.enter_context(mock.patch.object(kind, name, noting(getattr(kind, name), answers)))
-            yield
-
-    def _note(self, first: Any, second: Any, answers: Sequence[str], line: str) -> None:
-        left, right = (x.node.expr if isinstance(x, _SYMBOLIC) else sympy.sympify(x + 0) for x in (first, second))
-        for relation in answers:
-            if first.node.shape_env is self and is_known(self, sympy.Rel(left, right, relation)):
-                self._questions.setdefault((left, right, relation), line)
-
-    @contextlib.contextmanager
-    def noting_scripts(self) -> Iterator[None]:
-        """Scripted functions are no modules, so only their calls give them away."""
-        calls = {kind: vars(kind)["__call__"] for kind in SCRIPT_CALLABLES}
-
-        def noted(script: Any, *args: Any, **kwargs: Any) -> Any:
-            self.script_lines.add(_user_line(traceback.extract_stack()))
-            return calls[type(script)].__get__(script)(*args, **kwargs)
-
-        try:
-            for kind in calls:
-                kind.__call__ = noted  # type: ignore[method-assign,assignment]
+                watches.enter_context(before_each_call(kind, name, functools.partial(self._note_question, answers)))
+            for script in SCRIPT_CALLABLES:
+                watches.enter_context(before_each_call(script, "__call__", self._note_script))
             with torch.jit.optimized_execution(False):  # its profiling runs would freeze every size
                 yield
-        finally:
-            for kind, call in calls.items():
-                kind.__call__ = call  # type: ignore[method-assign]
+
+    def _note_question(self, answers: Sequence[str], first: Any, second: Any) -> None:
+        """torch takes each size to be 2 or more, so it answers `n > 0` at once, with no guard."""
+        frame: Any = sys._getframe(2)
+        # bool(n) and torch.sym_max(n, 1) get here by way of some frames of torch's.
+        while frame.f_code.co_filename == torch.__file__ or "torch_function" in frame.f_code.co_name:
+            frame = frame.f_back
+        if not _is_users(frame) or not isinstance(second, (int, float, *_SYMBOLIC)) or first.node.shape_env is not self:
+            return
+        left, right = (x.node.expr if isinstance(x, _SYMBOLIC) else sympy.sympify(x + 0) for x in (first, second))
+        for relation in answers:
+            if is_known(self, sympy.Rel(left, right, relation)):
+                self._questions.setdefault((left, right, relation), f"{frame.f_code.co_filename}:{frame.f_lineno}")
+
+    def _note_script(self, *_: Any) -> None:
+        """Scripted functions are no modules, so only their calls give them away."""
+        self.script_lines.add(_user_line(traceback.extract_stack()))
 
 
 def check_frozen_axes(

@@ -142,7 +142,7 @@ def _trace(
         shapes = [[size + ((i, dim) in changed) for dim, size in enumerate(one)] for i, one in enumerate(hints)]
         return _runs(model, signature, shapes)
 
-    with torch.enable_grad(), mode, environment.noting_scripts(), environment.noting_questions():
+    with torch.enable_grad(), mode, environment.watching():
         graph = make_fx(run, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
     shapes = [[environment.replace(sympy.sympify(size)) for size in shape] for shape in symbols]
     check_frozen_axes(signature.tensors, axes, symbols, environment, runs_if_larger)

@@ -26,22 +26,12 @@ _FRESH_BYTES = 2**25
 
 
 @functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
-
-
-@functools.cache
 def _runtime() -> ctypes.CDLL:
     return ctypes.CDLL(str(compile_library(read_sources(*RUNTIME_SOURCES, "eager.cpp"))))
 
 
-@functools.cache
-def _parallel_for() -> int | None:
-    return address_of_c_function("torch_parallel_for")
-
-
 def _threads() -> tuple[int, int | None]:
-    return torch.get_num_threads(), _parallel_for()
+    return torch.get_num_threads(), address_of_c_function("torch_parallel_for")
 
 
 def _words(*fields: Any) -> Any:
@@ -75,7 +65,7 @@ def _ask_for_huge_pages(output: Tensor) -> None:
     if output.nbytes >= _FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -output.data_ptr() % mmap.PAGESIZE
         start, length = output.data_ptr() + skipped, (output.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-        _libc().madvise(c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)  # only advice: it may refuse
+        ctypes.CDLL(None).madvise(c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)  # it may refuse
 
 
 def launch(

@@ -33,7 +33,7 @@ def _streamed(problem: Problem, plan: Schedule) -> dict[int, int]:
 
 def limit_block_rows(problem: Problem, plan: Schedule, rows: int) -> int:
     """`rows`, or fewer if a block of that many would push the prefetched ones out of the cache."""
-    row_bytes = sum(_streamed(problem, plan).values()) * (4 if problem.dtype == "float32" else 8)
+    row_bytes = sum(_streamed(problem, plan).values()) * problem.itemsize
     return min(rows, max(_FEWEST_ROWS, _BLOCK_BYTES // row_bytes)) if row_bytes else rows
 
 
