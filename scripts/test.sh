@@ -11,6 +11,8 @@ families=$(scripts/environment.sh families)
 torchsim=$(scripts/torchsim-environment.sh)
 scripts/environment.sh cuda >/dev/null
 scripts/environment.sh lammps >/dev/null
+oldest=$(scripts/environment.sh cuda 2.11.0)
+oldest_torch=$("$oldest" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
 # The environments run side by side, so that no core idles while the last long test of one of them runs.
 logs=$(mktemp -d)
@@ -23,6 +25,7 @@ first=$!
   status=0
   "$families" $pytest tests/families tests/conversion/test_e3nn.py -m "not gpu" "$@" || status=1
   scripts/simulated-gpu.sh families $pytest tests/families/test_gpu.py "$@" || status=1
+  PYTHONPATH=$oldest_torch "$mace" $pytest tests/potentials/test_mace.py -k "stock_loader and mp0" "$@" || status=1
   "$torchsim" $pytest tests/torchsim "$@" || status=1
   exit $status
 ) >"$logs/2" 2>&1 &

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 pytest_plugins = ["tests.mace_fixtures"]
+_COMPILING_FIXTURES = {"package_file", "three_layers", "plugin", "cuda_package"}
 
 torch.serialization.add_safe_globals([slice])  # e3nn 0.4.4 does not import without it
 # No shrinking: each new example may compile kernels.
@@ -52,3 +53,19 @@ def shared_file(tmp_path_factory):
         return folder / name
 
     return get
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") or _COMPILING_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Fail a quick test if it, or a fixture of its own, compiles a package."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("slow"):
+            patch.setattr("equi_export.compiler.pipeline.build", lambda *_: pytest.fail("it compiles: mark it slow"))
+        return (yield)

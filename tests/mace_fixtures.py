@@ -4,6 +4,8 @@ import argparse
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from benchmarks import models
 from equi_export import cli
 from tests.lammps.launch import PYPI_PREFIX
 from tests.mace_models import VARIANTS, source
-from tests.support import run_python, snippets
+from tests.support import ROOT, run_python, snippets
 from tests.workloads import perovskite
 
 MD_TUTORIAL = "docs/tutorials/1-checkpoint-to-md.md"
@@ -31,7 +33,22 @@ def mace(model_file):
 
 
 @pytest.fixture(scope="session")
-def package_file(shared_file, mace, model_file):
+def installed_wheel(shared_file):
+    """A folder into which pip has installed a wheel of this checkout."""
+
+    def install(target):
+        sources = target.with_name("wheel-sources")
+        shutil.copytree(ROOT / "equi_export", sources / "equi_export", ignore=shutil.ignore_patterns("__pycache__"))
+        for name in ("pyproject.toml", "README.md", "LICENSE"):
+            shutil.copy(ROOT / name, sources)
+        options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", target]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, sources], check=True)
+
+    return shared_file("installed", install)
+
+
+@pytest.fixture(scope="session")
+def package_file(shared_file, mace, model_file, request):
     """Exports are slow, so the shared ones are also the runs of the README, an example and the command."""
 
     def by_readme(path):
@@ -39,7 +56,9 @@ def package_file(shared_file, mace, model_file):
         folder.mkdir(exist_ok=True)
         shutil.copy(model_file("mp0"), folder / "mace.model")
         perovskite(2).write(folder / "structures.xyz")
-        run_python(f"import os, sys; os.chdir(sys.argv[1])\n{snippets('README.md', which=1)}", folder)
+        code = f"import os; os.chdir(sys.argv[1]); sys.path.insert(0, sys.argv[2])\n{snippets('README.md', which=1)}"
+        wheel = request.getfixturevalue("installed_wheel")
+        assert str(wheel) in run_python(f"{code}print(equi_export.__file__)", folder, wheel).stdout
         shutil.copy(folder / "mace.pt2", path)
 
     def by_example(path):

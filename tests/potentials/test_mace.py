@@ -36,7 +36,7 @@ def run_with_torch_alone(path, calls, folder):
     return torch.load(folder / "calls.pt"), done.stderr
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "mp0")) for name in PACKAGES])
+@pytest.mark.parametrize("name", PACKAGES)
 def test_matches_mace_through_the_stock_loader_and_the_calculator(name, mace, package_file, tmp_path):
     head, tolerance = PACKAGES[name]
     reference, ours = mace_calculator(mace(name), head=head), Calculator(package_file(name))
