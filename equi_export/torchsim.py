@@ -1,7 +1,5 @@
 """A torch-sim model for the package of a potential."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Packages that the calculator has exported, kept by the model's content and code, the options and the machine."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """The calculator itself: its keywords, its properties and its methods."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

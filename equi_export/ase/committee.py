@@ -1,7 +1,5 @@
 """The results of several models as one, under the keys of MACE's calculator."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

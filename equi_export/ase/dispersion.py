@@ -1,7 +1,5 @@
 """The D3 correction, from the library and with the defaults that MACE has."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

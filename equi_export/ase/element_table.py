@@ -1,7 +1,5 @@
 """The `z_table` of MACE's calculator, for scripts that read it. Importing MACE's own class would take seconds."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

@@ -1,7 +1,5 @@
 """Second derivatives of the energy, from central differences of the forces."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The keywords of MACE's and SevenNet's calculators. Each is honoured, refused, or said to have no effect."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import warnings

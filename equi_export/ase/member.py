@@ -1,7 +1,5 @@
 """One package of a calculator, with its neighbour list."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

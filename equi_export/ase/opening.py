@@ -1,7 +1,5 @@
 """From what a user gives to the calculator, to a package for each model in it."""
 
-from __future__ import annotations
-
 import glob
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Finding the user's own code in a model, so that an edit of it gives the model another key in the cache."""
 
-from __future__ import annotations
-
 import dis
 import gc
 import hashlib

@@ -1,7 +1,5 @@
 """The `equi-export` command. Each subcommand is a module, and imports torch only when it runs."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Writing down what a package is, as its manifest."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Where a package is written."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A potential's energy as a graph, and the passes that it goes through before it is differentiated."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 

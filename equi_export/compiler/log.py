@@ -1,7 +1,5 @@
 """What an export tells its user: its progress, its warnings and, on request, its graphs and kernels."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import sys

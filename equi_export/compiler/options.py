@@ -1,7 +1,5 @@
 """The options of one export, which every stage reads from the same record."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """`export`: the stages from a model to a package, in order."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """The user's model as it is, which a package is compared with."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

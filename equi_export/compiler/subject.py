@@ -1,7 +1,5 @@
 """What the stages of an export ask of the thing that they export."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ Allegro's tensors are [rows, channels, components]. These layers keep the channe
 and hand on transposed views, so nothing is copied between one and the next.
 """
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

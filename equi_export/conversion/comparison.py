@@ -1,7 +1,5 @@
 """Running a replacement beside what it replaces, in case a library computes something else under the same names."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 

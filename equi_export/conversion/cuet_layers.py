@@ -1,7 +1,5 @@
 """Our drop-ins, built from cuEquivariance's modules. Parameters and buffers are shared with the source."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

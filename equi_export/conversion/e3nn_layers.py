@@ -4,8 +4,6 @@ Each is built from the module that it replaces and takes its coefficients from t
 releases differ in the signs of their Clebsch-Gordan tables.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any

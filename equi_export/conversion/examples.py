@@ -1,7 +1,5 @@
 """Made-up inputs for a single layer."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Gather, product and scatter as one layer. Each model family keeps the three apart in its own way."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Recognising other libraries' modules without importing those libraries."""
 
-from __future__ import annotations
-
 import re
 
 import torch

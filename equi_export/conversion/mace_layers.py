@@ -1,7 +1,5 @@
 """Stand-ins for mace-torch's own contraction and Chebyshev basis."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

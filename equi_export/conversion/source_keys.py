@@ -1,7 +1,5 @@
 """Giving a replacement the state dict of the module that it replaces, so that each loads into the other."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

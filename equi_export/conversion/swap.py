@@ -1,7 +1,5 @@
 """`convert`: a copy of a model with its equivariant modules replaced by ours."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from collections.abc import Callable, Iterator

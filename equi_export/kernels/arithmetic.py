@@ -4,8 +4,6 @@ Each output is put in nested (Horner) form, and equal sub-sums are computed once
 goes outermost decides how much is shared, and how much can leave the loop, so a few orders are tried.
 """
 
-from __future__ import annotations
-
 import enum
 import itertools
 import math

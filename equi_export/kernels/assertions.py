@@ -1,7 +1,5 @@
 """Checks on tensor values that survive export."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary

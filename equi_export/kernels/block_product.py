@@ -1,7 +1,5 @@
 """Rows times a `BlockMatrix`: C++ on the CPU, and Triton on a GPU."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The user's cache of generated kernels."""
 
-from __future__ import annotations
-
 import atexit
 import functools
 import os

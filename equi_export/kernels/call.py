@@ -1,7 +1,5 @@
 """The tensors of one evaluation, and how their rows line up."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The distinct values among a graph's edges. Their number is data."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """The exchange of per-atom features between ranks. In a package a shim does it; here there are no other ranks."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -3,8 +3,6 @@
 That has no rule for our ops, and loops by itself only over an op that takes and returns no lists.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Generated kernels as torch ops, with derivatives of any order and a batching rule."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From a kernel op's arguments to the problem it solves and the outputs it fills."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -4,8 +4,6 @@ A derivative's name is its parent's plus the step taken. A graph that torch cach
 process therefore finds its backward kernels as soon as the layer itself has been built.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from equi_export.polynomial.form import Polynomial

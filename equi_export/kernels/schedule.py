@@ -4,8 +4,6 @@ Rows are grouped by one index. A group's rows all add to the same row of the out
 index, so those sums are held in registers, a pass at a time, and written once.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from typing import NamedTuple

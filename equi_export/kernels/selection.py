@@ -1,7 +1,5 @@
 """Which backend evaluates a polynomial."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading

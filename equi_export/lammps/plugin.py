@@ -1,7 +1,5 @@
 """Building `pair_style equi_export` for an installed LAMMPS."""
 
-from __future__ import annotations
-
 import datetime
 import re
 import shutil

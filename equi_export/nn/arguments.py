@@ -1,7 +1,5 @@
 """Constructor arguments that the drop-ins share with cuEquivariance."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any, TypeAlias
 

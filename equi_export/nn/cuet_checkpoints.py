@@ -1,7 +1,5 @@
 """The coefficients in cuEquivariance's state dicts, whose keys depend on the machine that built them."""
 
-from __future__ import annotations
-
 import re
 
 import cuequivariance as cue

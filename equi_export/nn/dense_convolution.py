@@ -1,7 +1,5 @@
 """A graph convolution with a fully connected product, as DiffDock uses it."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The equivariant linear layer."""
 
-from __future__ import annotations
-
 import cuequivariance as cue
 import torch
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Tracing a model with each layer's call as one node, so that a rewrite can see its polynomial."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar

@@ -1,7 +1,5 @@
 """Rotation and inversion of features."""
 
-from __future__ import annotations
-
 import cuequivariance as cue
 import torch
 from torch import Tensor

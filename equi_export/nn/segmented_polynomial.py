@@ -1,7 +1,5 @@
 """The drop-in for any cuEquivariance polynomial."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Real spherical harmonics."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import cuequivariance as cue

@@ -1,7 +1,5 @@
 """MACE's product basis."""
 
-from __future__ import annotations
-
 import cuequivariance as cue
 import torch
 from cuequivariance.group_theory.experimental.mace.symmetric_contractions import symmetric_contraction

@@ -1,7 +1,5 @@
 """Weighted tensor products of two inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import cuequivariance as cue

@@ -1,7 +1,5 @@
 """Changes of layout."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

@@ -4,8 +4,6 @@ Each field is an entry `equi_export.<field>` of AOTInductor's own metadata, with
 So C++ reads it through `AOTIModelPackageLoader::get_metadata`, and Python through `zipfile`.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import shutil

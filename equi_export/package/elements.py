@@ -1,7 +1,5 @@
 """Chemical symbols and atomic numbers."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterable
 

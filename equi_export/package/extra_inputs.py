@@ -1,7 +1,5 @@
 """A potential's inputs besides its graph, such as the total charge."""
 
-from __future__ import annotations
-
 import dataclasses
 import keyword
 from collections.abc import Sequence

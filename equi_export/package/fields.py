@@ -1,7 +1,5 @@
 """The inputs and outputs of a potential's package. Only this module knows their order."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

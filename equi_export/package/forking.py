@@ -3,8 +3,6 @@
 A fork copies OpenMP's record of its threads, but not the threads. The child would wait for them for ever.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

@@ -1,7 +1,5 @@
 """Checks on a package's arguments. AOTInductor makes none of its own."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Running a package in a process of its own, where a fault in its compiled code cannot end the caller's."""
 
-from __future__ import annotations
-
 import os
 import re
 import signal

@@ -1,7 +1,5 @@
 """A small structure and its results, kept in a potential's manifest, which show that the package still works here."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import torch

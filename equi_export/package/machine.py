@@ -1,7 +1,5 @@
 """What a package needs of the machine, and whether this one has it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import platform

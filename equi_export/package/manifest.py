@@ -1,7 +1,5 @@
 """What a package says about itself. docs/package.md describes each field."""
 
-from __future__ import annotations
-
 from typing import Any, Literal, TypedDict
 
 from equi_export.package import fields

@@ -3,8 +3,6 @@
 A package's library is never unloaded. So each fresh load would leave one more copy in the process, with its arena.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import weakref

@@ -1,7 +1,5 @@
 """From einsum paths to scalar terms."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Other ways for a polynomial to get its weights, once they are frozen or depend on a distance alone."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """What a model family has to provide to be exported as a potential."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Mapping, Sequence
 from typing import Any

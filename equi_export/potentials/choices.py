@@ -1,7 +1,5 @@
 """The flags of an export, and its `head`, `elements` and `outputs`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finding the adapter for a model."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator
 from typing import Any

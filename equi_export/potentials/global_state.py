@@ -1,7 +1,5 @@
 """Keeping a model's library from changing the settings and the random state of the user's program."""
 
-from __future__ import annotations
-
 import contextlib
 import random
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Hashes of a model: of its weights, for a manifest, and of all that it holds, for the calculator's cache."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections.abc import Iterator, Mapping

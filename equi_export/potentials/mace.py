@@ -1,7 +1,5 @@
 """The adapter for mace-torch's `MACE` and `ScaleShiftMACE`. Their blocks run their own `forward`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

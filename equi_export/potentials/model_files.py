@@ -1,7 +1,5 @@
 """Opening the files in which models are published."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import io

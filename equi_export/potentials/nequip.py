@@ -1,7 +1,5 @@
 """The adapter for NequIP's `GraphModel`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The adapter for SevenNet. A multi-fidelity model's modalities are its heads."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

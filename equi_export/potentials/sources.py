@@ -1,7 +1,5 @@
 """The things that users have in the place of a model: a file, a published name, or a calculator."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Made-up structures on which a potential is traced and verified. They are in float64, on the CPU."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """From frames to their results, or to the reason why they have none, a batch at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np

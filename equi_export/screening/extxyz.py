@@ -4,8 +4,6 @@ ASE's writer rounds earlier labels to 8 decimals, and writes text that its reade
 It is also slow enough to hold back a fast model.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 import re

@@ -1,7 +1,5 @@
 """Whether an unfinished run of release 0.1.0 can go on, or holds results for structures that it misread."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator

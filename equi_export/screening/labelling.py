@@ -1,7 +1,5 @@
 """A whole run: its checks, its progress, and what it leaves behind when it stops."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """What a frame carries besides its atoms: identifiers, earlier labels, and where it came from."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Collection, Mapping

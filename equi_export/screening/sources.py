@@ -1,7 +1,5 @@
 """The frames that a command line's files, folders and `file@index` stand for, in order."""
 
-from __future__ import annotations
-
 import errno
 import itertools
 import re

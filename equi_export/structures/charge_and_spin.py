@@ -4,8 +4,6 @@ A certain statement, such as charge=-1, is used. A doubtful one, such as q=-1, i
 ignoring it could turn an ion into a neutral molecule.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping

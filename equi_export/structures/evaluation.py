@@ -1,7 +1,5 @@
 """ASE's results for one or more structures, from one call of a package."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 

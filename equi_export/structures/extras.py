@@ -1,7 +1,5 @@
 """A potential's extra inputs, from the `info` and `arrays` of an ASE structure."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

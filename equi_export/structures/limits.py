@@ -1,7 +1,5 @@
 """Refusing an impossible geometry, on which a neighbour search would take for ever or count wrongly."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

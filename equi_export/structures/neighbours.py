@@ -1,7 +1,5 @@
 """The edges of a structure."""
 
-from __future__ import annotations
-
 import numpy as np
 import vesin
 from ase import Atoms

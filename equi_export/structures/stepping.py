@@ -1,7 +1,5 @@
 """Successive states of one structure on a GPU, which keeps its elements and its neighbour list."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What layers and the loader need of torch's private names."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """What an export needs of Inductor, all of which is under a private name."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator

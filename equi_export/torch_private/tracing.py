@@ -1,7 +1,5 @@
 """What tracing and reading a graph need of torch's private and experimental names."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager

@@ -1,7 +1,5 @@
 """Adam's update in one pass over the weights, for an optimiser that someone else builds and saves."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

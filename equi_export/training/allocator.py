@@ -1,7 +1,5 @@
 """Tuning the C library's allocator for a process that does nothing but train."""
 
-from __future__ import annotations
-
 import ctypes
 
 # From glibc's malloc.h.

@@ -4,8 +4,6 @@ A foundation model has 89 elements, and a batch has a few. A package folds the w
 tables. In training the weights change and need gradients, so each step picks those of its own batch's elements.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

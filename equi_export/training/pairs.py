@@ -7,8 +7,6 @@ A package shares by length instead, and computes each function's slope beside it
 differentiates twice through the shared rows, and two edges that are equally long by chance have different derivatives.
 """
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping
 from typing import Any

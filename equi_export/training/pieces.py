@@ -4,8 +4,6 @@ Triton's compile time grows much faster than a kernel, and the second derivative
 contraction with vector outputs has thousands of terms.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

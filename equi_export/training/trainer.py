@@ -4,8 +4,6 @@ The trainer builds, optimises, checkpoints and saves a plain MACE, as it always 
 are the usual ones, and a run can be restarted by either command.
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import importlib.metadata

@@ -1,7 +1,5 @@
 """A MACE's twin: a converted copy that computes with the model's own parameters."""
 
-from __future__ import annotations
-
 import logging
 from typing import Any
 

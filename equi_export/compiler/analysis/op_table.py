@@ -3,8 +3,6 @@
 An op that is not here counts as depending on everything. That is always safe, and only keeps rewrites away from it.
 """
 
-from __future__ import annotations
-
 import enum
 from typing import Any
 

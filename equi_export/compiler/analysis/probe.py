@@ -1,7 +1,5 @@
 """Running parts of the energy's graph in float64 on the CPU, to learn their values."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from typing import Any

@@ -1,7 +1,5 @@
 """The dependence analysis: one walk over the energy's graph, which every rewrite and the reach are read from."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What Inductor assumes about sizes. It goes by the example's, and writes no check of that into a package."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From a traced graph to AOTInductor's archive."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

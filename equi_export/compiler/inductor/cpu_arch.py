@@ -1,7 +1,5 @@
 """Building for a level of the x86-64 instruction set, not for this machine's CPU."""
 
-from __future__ import annotations
-
 import platform
 import shlex
 from pathlib import Path

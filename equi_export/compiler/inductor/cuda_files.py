@@ -3,8 +3,6 @@
 Inductor expects a whole CUDA toolkit. Many machines have only the driver and torch's wheels, which hold nearly enough.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -4,8 +4,6 @@ Each is hidden behind a stand-in op, which no decomposition knows, and which Ind
 call of the real one.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence

@@ -4,8 +4,6 @@ AOTInductor calls an op that is declared as a C shim directly, by the symbol
 `aoti_torch_<device>_<op>`, so a package needs no op to be registered where it runs.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

@@ -3,8 +3,6 @@
 cuBLAS follows a setting of the process that runs the package, and with TF32 on it keeps only three digits.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

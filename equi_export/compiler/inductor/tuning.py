@@ -4,8 +4,6 @@ The first form that fits the GPU's registers is chosen by that count alone. Then
 other forms are compiled and timed against it.
 """
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The state of the process during an export, and the temporary folders in which it compiles."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -4,8 +4,6 @@ Linear layers, products with a one-hot, constant factors, sums and changes of la
 as a `LinearMap`, which is computed only where something else needs the result.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections import defaultdict

@@ -4,8 +4,6 @@ A centre is always one of the rank's own atoms, and a neighbour may be a ghost. 
 first gets its ghosts' rows, and one that is summed onto neighbours then hands those rows to their owners.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

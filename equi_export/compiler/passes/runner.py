@@ -1,7 +1,5 @@
 """Running a list of passes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """Whatever depends on an atom's element, or on an edge's two, becomes a table, for the chosen elements only."""
 
-from __future__ import annotations
-
 import operator
 
 import torch

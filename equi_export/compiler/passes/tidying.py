@@ -1,7 +1,5 @@
 """Exact simplifications of the traced energy, which let the analysis see more and Inductor write better code."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from typing import Any

@@ -1,7 +1,5 @@
 """Finding how much of a model's work is tensor products in plain ops, which no kernel of ours has taken over."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Mapping

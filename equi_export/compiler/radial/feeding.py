@@ -1,7 +1,5 @@
 """Feeding shared or tabulated radial functions to the kernels that use them."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any

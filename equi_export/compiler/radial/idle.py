@@ -1,7 +1,5 @@
 """Dropping the paths of a convolution whose weights training has switched off."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The last layer of a radial network: a constant matrix, which makes many weights from a few hidden values."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

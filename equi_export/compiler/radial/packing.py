@@ -5,8 +5,6 @@ few digits. Whatever is taken from one is made up for in the lower ones, so that
 as they were, and the energy is continuous.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """The pairs of elements that a model's radial functions tell apart."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

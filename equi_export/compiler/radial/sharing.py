@@ -4,8 +4,6 @@ Their slopes are computed with them. So the backward pass needs no gradient of t
 still gives each of the two edges its own.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

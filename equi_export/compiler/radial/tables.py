@@ -4,8 +4,6 @@ Small tables are stored in the package. Of larger ones only the intervals are, a
 edges fall in, from the radial networks in float64. Nothing is kept, so no result depends on an earlier call.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

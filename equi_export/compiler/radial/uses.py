@@ -1,7 +1,5 @@
 """Finding the learned functions of an edge's length, and the kernels that use them."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -5,8 +5,6 @@ share a cache read the same rows at about the same time. Edges past the cutoff, 
 last and are skipped: a potential has to give the same results without them.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from equi_export.compiler.graph import EnergyGraph, Kernel, Layer

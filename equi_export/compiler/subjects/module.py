@@ -1,7 +1,5 @@
 """Any module, exported under its own signature."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

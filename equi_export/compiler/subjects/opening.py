@@ -1,7 +1,5 @@
 """From what a user gives to `export`, to a subject of one kind or the other."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect

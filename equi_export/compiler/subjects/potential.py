@@ -1,7 +1,5 @@
 """A potential, exported under the one signature that all potentials share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

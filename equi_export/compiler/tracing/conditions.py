@@ -1,7 +1,5 @@
 """What a trace took for granted about its sizes. Each such condition is proved, checked in the package, or refused."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 
 import sympy

@@ -1,7 +1,5 @@
 """What a package cannot do, found while tracing and reported with the user's file and line."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """Proving a condition on sizes. Trying some sizes is no proof: `n // 32 != 4` fails only from 128 to 159."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 

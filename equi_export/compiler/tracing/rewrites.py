@@ -1,7 +1,5 @@
 """Exact rewrites of a traced, functional graph."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from typing import Any

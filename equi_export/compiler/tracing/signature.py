@@ -1,7 +1,5 @@
 """A model's example arguments, flattened, and which of their sizes may change."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

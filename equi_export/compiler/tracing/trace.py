@@ -5,8 +5,6 @@ That tracer forgets what it assumed about sizes. Here those assumptions are coll
 is proved, or becomes a check in the package or an error.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import logging

@@ -1,7 +1,5 @@
 """Comparing a package's outputs with those of the model that it came from."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The first calls of a package that has just been compiled: its verification and its known answer."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Verifying the package of a module, on its example and at other sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

@@ -1,7 +1,5 @@
 """Whether a model is still the one that a package was made from."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

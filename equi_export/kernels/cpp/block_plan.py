@@ -1,7 +1,5 @@
 """A block matrix as blocks.cpp reads it: a plan of strided steps, and weights packed in panels."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Compiling C++ source into the cache."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

@@ -3,8 +3,6 @@
 Callers have checked shapes and types; the runtime checks index values.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import mmap

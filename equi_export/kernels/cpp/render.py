@@ -3,8 +3,6 @@
 The loops are: a block of one group's rows, a tile of channels, a pass, the block's rows.
 """
 
-from __future__ import annotations
-
 import hashlib
 from importlib import resources
 

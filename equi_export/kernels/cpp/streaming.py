@@ -4,8 +4,6 @@ A tile of channels takes a little from each path of each row, which no CPU's own
 A potential's package has no need of this, because its weights are laid out in the order of reading.
 """
 
-from __future__ import annotations
-
 from equi_export.kernels.schedule import Problem, Schedule
 from equi_export.polynomial.form import PER_ROW, SHARED
 

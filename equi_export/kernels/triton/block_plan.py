@@ -1,7 +1,5 @@
 """A block matrix as block_kernel.py reads it: tiles of output columns, each a sum of steps."""
 
-from __future__ import annotations
-
 import hashlib
 from collections import defaultdict
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 A variable has a row for each thread. It has a column for each of the thread's channels, or one that they all share.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence

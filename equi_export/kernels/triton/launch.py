@@ -1,7 +1,5 @@
 """Triton kernels as torch ops, which Inductor sees through and AOTInductor embeds."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ A thread that takes several channels reads an edge's indices and harmonics once 
 without talking to other threads. What limits their number is the receiver's values, which stay in registers.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import statistics

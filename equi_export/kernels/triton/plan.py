@@ -4,8 +4,6 @@ A program is one warp. It takes a block of one pass's channels, and loops over a
 When there is no channel axis, as for spherical harmonics, its lanes are rows instead.
 """
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """A problem as Triton source: the kernel's parameters, its rows, and a branch for each pass."""
 
-from __future__ import annotations
-
 import hashlib
 
 from equi_export.kernels.schedule import Problem

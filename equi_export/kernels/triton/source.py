@@ -1,7 +1,5 @@
 """From generated source to a Triton function."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import importlib.util

@@ -1,7 +1,5 @@
 """An atom's element from its name, where CA is a carbon of an amino acid, or a calcium ion."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Sequence

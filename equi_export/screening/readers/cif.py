@@ -1,7 +1,5 @@
 """Crystallographic information files."""
 
-from __future__ import annotations
-
 import io
 import re
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ ASE takes each bracket, apostrophe and backslash for syntax, so it makes OH- of 
 Here a quote counts only around a whole value, and brackets only around an array.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from typing import Any

@@ -1,7 +1,5 @@
 """ASE's databases, whose keys and data `ase.io.read` drops."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path

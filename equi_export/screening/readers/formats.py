@@ -1,7 +1,5 @@
 """A file's format, and the reader for it."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import itertools

@@ -1,7 +1,5 @@
 """A structure in a file, not yet parsed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn

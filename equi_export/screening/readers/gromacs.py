@@ -1,7 +1,5 @@
 """GROMACS's .gro and .g96. ASE reads one frame of them, and takes a name's first letter for its element."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """LAMMPS's dumps and data files, whose atoms have types. Left to itself, ASE takes type 1 for hydrogen."""
 
-from __future__ import annotations
-
 import io
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """PDB and mmCIF files, which gemmi parses."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator, Sequence

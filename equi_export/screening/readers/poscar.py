@@ -1,7 +1,5 @@
 """VASP's POSCAR and CONTCAR."""
 
-from __future__ import annotations
-
 import contextlib
 from pathlib import Path
 

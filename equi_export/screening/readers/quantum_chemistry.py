@@ -1,7 +1,5 @@
 """The charge and the multiplicity in the files of electronic structure programs, which ASE's readers pass over."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """SDF and MDL molfiles, which RDKit parses."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """One whole atom on each site of a crystal. A file that has anything else stands for many structures, not for one."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The text of a file, compressed or not, whichever editor saved it."""
 
-from __future__ import annotations
-
 import codecs
 import io
 import re

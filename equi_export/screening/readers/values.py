@@ -1,7 +1,5 @@
 """A label's value, from the text that a file has for it."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

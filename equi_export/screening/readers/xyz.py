@@ -1,7 +1,5 @@
 """Plain and extended XYZ."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
