@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
+import statistics
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.timing import Step, interleaved_medians, peak_bytes
+from benchmarks.timing import Step, interleaved_turns, peak_bytes
 
 Row = dict[str, Any]
 # Of the largest value. It catches a wrong result; the tests hold the precise figures.
@@ -69,8 +70,8 @@ def contest(
         except Exception as failure:
             traceback.print_exc()
             rows[name]["failed"] = f"{type(failure).__name__}: {str(failure).strip()}".splitlines()[0][:140]
-    for name, seconds in interleaved_medians(steps, device, rounds).items():
-        rows[name]["seconds"] = seconds
+    for name, turns in interleaved_turns(steps, device, rounds).items():
+        rows[name]["seconds"], rows[name]["spread"] = statistics.median(turns), [min(turns), max(turns)]
         if least_seconds:
-            rows[name]["share_of_ceiling"] = least_seconds / seconds
+            rows[name]["share_of_ceiling"] = least_seconds / rows[name]["seconds"]
     return list(rows.values())

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.contest import Row
 
 HEADER = (
-    "| case | atoms | contender | µs per atom | times e3nn | peak MB | of ceiling | error |\n"
+    "| case | atoms | contender | µs per atom (least to most) | times e3nn | peak MB | of ceiling | error |\n"
     "|---|--:|---|--:|--:|--:|--:|--:|"
 )
 
@@ -21,8 +21,9 @@ def table_lines(rows: Sequence[Row]) -> str:
     for row in rows:
         cells = [f"absent: {row['absent']}" if "absent" in row else f"failed: {row.get('failed')}", *[""] * 4]
         if "seconds" in row:
+            median, least, most = (1e6 * seconds / row["atoms"] for seconds in (row["seconds"], *row["spread"]))
             cells = [
-                f"{1e6 * row['seconds'] / row['atoms']:,.1f}",
+                f"{median:,.1f} ({least:,.1f} to {most:,.1f})",
                 f"{e3nn / row['seconds']:.1f}" if e3nn else "",
                 f"{row['peak_bytes'] / 1e6:,.0f}" if row["peak_bytes"] > 1e6 else "",
                 f"{row['share_of_ceiling']:.0%}" if "share_of_ceiling" in row else "",

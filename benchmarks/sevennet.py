@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,23 +15,35 @@ from ase import units
 from ase.md.velocitydistribution import MaxwellBoltzmannDistribution
 from ase.md.verlet import VelocityVerlet
 from sevenn.calculator import SevenNetCalculator
+from sevenn.util import pretrained_name_to_path
 
 from benchmarks import report
 from benchmarks.contest import Contender, Row, contest, relative_error
+from benchmarks.earlier_commit import compile_command, remote_step, settings_for
 from benchmarks.models import package_file
 from benchmarks.stepping import ase_step
 from equi_export.ase import Calculator
 from tests.workloads import perovskite, perovskite_of, sevennet_model
 
 
+def earlier_step(commit: str, name: str, atoms: Any, options: Any) -> Any:
+    path = options.out / f"sevennet-{name}-{commit}.pt2"
+    if not (options.reuse and path.exists()):
+        command = compile_command(Path(pretrained_name_to_path(name)), path, "--tabulate", "-q")
+        subprocess.run(command, check=True, **settings_for(commit))
+    return remote_step(commit, path, atoms)
+
+
 def speed(name: str, calculators: dict[str, Any], atoms: Any, options: Any) -> list[Row]:
     expected = calculators["e3nn"].get_forces(atoms)
 
-    def contender(calculator: Any) -> Contender:
-        step = ase_step(atoms, calculator)
+    def contender(build: Any, *arguments: Any) -> Contender:
+        step = build(*arguments)
         return Contender(step, lambda: relative_error([step(still=True)], [expected]))
 
-    builders = {label: functools.partial(contender, calculator) for label, calculator in calculators.items()}
+    builders = {label: functools.partial(contender, ase_step, atoms, one) for label, one in calculators.items()}
+    for commit in options.commits:
+        builders[f"{commit} tabulated"] = functools.partial(contender, earlier_step, commit, name, atoms, options)
     case = {"part": "models", "case": name, "atoms": len(atoms)}
     rows = contest(case, builders, options.device, options.rounds)
     print(report.table_lines(rows), flush=True)
@@ -58,6 +71,7 @@ def main() -> int:
     add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--atoms", nargs="+", type=int, default=[320], help="rounded to whole cells")
     add("--without", nargs="+", default=[], metavar="CONTENDER")
+    add("--commits", nargs="+", default=[], help="earlier commits as contenders, tabulated and on the CPU")
     add("--rounds", type=int, default=5)
     add("--out", type=Path, default=Path("benchmarks/out"))
     add("--reuse", action="store_true", help="take the packages in --out as they are")

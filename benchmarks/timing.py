@@ -32,9 +32,9 @@ def seconds(step: Step, device: torch.device) -> float:
     return begin.elapsed_time(end) / 1e3
 
 
-def interleaved_medians(
+def interleaved_turns(
     steps: Mapping[Any, Step], device: torch.device, rounds: int, spell: float = 0.4
-) -> dict[Any, float]:
+) -> dict[Any, list[float]]:
     """Each step takes its turn in every round, for `spell` seconds or one call, so noise hits all alike.
 
     A turn gives its mean, so that an occasional slow call, such as a rebuild of the neighbour list, counts.
@@ -47,7 +47,11 @@ def interleaved_medians(
             while time.perf_counter() < deadline:
                 turn.append(seconds(step, device))
             samples[name].append(statistics.mean(turn))
-    return {name: statistics.median(values) for name, values in samples.items()}
+    return samples
+
+
+def interleaved_medians(*arguments: Any) -> dict[Any, float]:
+    return {name: statistics.median(turns) for name, turns in interleaved_turns(*arguments).items()}
 
 
 def machine_name(device: torch.device) -> str:

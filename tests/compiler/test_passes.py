@@ -124,3 +124,13 @@ def test_a_users_own_potential_exports_with_tables():
     assert package.manifest["tables"]
     with equi_export.backend("aten"):
         assert_matches(package(*inputs), source_outputs(ToyAdapter(model, None), model, *inputs), 2e-5)
+
+
+def test_the_dump_has_the_graph_after_each_pass_in_order(tmp_path, monkeypatch):
+    monkeypatch.setenv("EQUI_EXPORT_DUMP", str(tmp_path / "not yet there"))
+    frozen_subject(ToyPotential())
+    [folder] = (tmp_path / "not yet there").iterdir()
+    graphs = {path.stem[3:]: path.read_text("utf-8") for path in sorted(folder.iterdir())}
+    assert list(graphs).index("fold_species") < list(graphs).index("share_radial_functions")
+    assert "aten.embedding" in graphs["drop_passing_checks"]
+    assert "aten.embedding" not in graphs["fold_species"]
