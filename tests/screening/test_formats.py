@@ -128,7 +128,7 @@ def test_data_files_and_binary_dumps(run, package, tmp_path):
         assert_labelled(run(*arguments, "--types", "Ti,O,Sr"), [atoms], package)
 
 
-def test_a_binary_dump_with_other_columns_than_ase_assumes_is_refused(run_text, package):
+def test_a_binary_dump_that_has_other_columns_or_is_cut_off_is_refused(run_text, package):
     def binary(columns):
         """In the form that LAMMPS has written since 2020."""
         rows = np.column_stack([range(1, 6), [1, 2, 3, 3, 3], perovskite(1).positions, np.zeros((5, 6))])
@@ -139,6 +139,7 @@ def test_a_binary_dump_with_other_columns_than_ase_assumes_is_refused(run_text, 
     options = ["--format", "lammps-dump-binary", "--types", "Sr,Ti,O"]
     assert_labelled(run_text("in.bin", binary(b"id type x y z vx vy vz fx fy fz"), *options), [perovskite(1)], package)
     assert "must have the columns" in run_text("in.bin", binary(b"id type xs ys zs vx vy vz fx fy fz"), *options)
+    assert "cut off" in run_text("in.bin", (2 * binary(b"id type x y z vx vy vz fx fy fz"))[:-88], *options)
 
 
 def cif(sites, columns="label type_symbol fract_x fract_y fract_z occupancy"):

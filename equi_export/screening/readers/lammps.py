@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import ase.io
 import numpy as np
 from ase import Atoms
 from ase.data import atomic_masses, chemical_symbols
 from ase.io.formats import open_with_compression
 from ase.io.lammpsdata import read_lammps_data
-from ase.io.lammpsrun import read_lammps_dump_text
+from ase.io.lammpsrun import read_lammps_dump_binary, read_lammps_dump_text
 
 from equi_export.screening.readers.atom_names import DEUTERIUM_MASS
 from equi_export.screening.readers.frame import Frame, file_fingerprint, text_frame
@@ -45,14 +45,15 @@ def dump_frames(lines: Iterator[str], types: Sequence[int]) -> Iterator[Frame]:
 
 
 def binary_dump_frames(path: Path, types: Sequence[int]) -> Iterator[Frame]:
+    file: Any
     with open_with_compression(str(path), "rb") as file:
-        head = file.read(1024)
-    # Since 2020 the header starts with DUMP and names the columns. ASE passes over the names, and assumes these.
-    if head[8:12] == b"DUMP" and _BINARY_COLUMNS.encode() not in head:
-        raise ValueError(f"a binary dump must have the columns {_BINARY_COLUMNS}: convert it with binary2txt")
-    options = {"format": "lammps-dump-binary", "do_not_split_by_at_sign": True, "specorder": _NO_ELEMENTS}
-    for atoms in ase.io.iread(path, **options):  # type: ignore[arg-type]
-        yield Frame(partial(_finish_dump, atoms, types), file_fingerprint(path))
+        # Since 2020 the header starts with DUMP and names the columns. ASE passes over the names, and assumes these.
+        if (head := file.peek(1024))[8:12] == b"DUMP" and _BINARY_COLUMNS.encode() not in head:
+            raise ValueError(f"a binary dump must have the columns {_BINARY_COLUMNS}: convert it with binary2txt")
+        while file.peek(1):  # a frame at a time, because ASE would drop a last one that is not whole
+            if not (found := read_lammps_dump_binary(file, slice(1), specorder=_NO_ELEMENTS)):
+                raise EOFError("its last frame is not whole")
+            yield Frame(partial(_finish_dump, found[0], types), file_fingerprint(path))
 
 
 def _parse_dump(rows: list[str], units: str, types: Sequence[int]) -> Atoms:
