@@ -58,7 +58,8 @@ def shared_file(tmp_path_factory):
 @pytest.hookimpl(tryfirst=True)  # before -m selects by the marks
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") or _COMPILING_FIXTURES.intersection(item.fixturenames):
+        needs_another_environment = item.get_closest_marker("gpu") or item.path.parent.name == "families"
+        if needs_another_environment or _COMPILING_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 

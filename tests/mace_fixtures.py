@@ -1,6 +1,7 @@
 """Small MACE models and their packages, each made once for all tests."""
 
 import argparse
+import os
 import re
 import shlex
 import shutil
@@ -42,7 +43,8 @@ def installed_wheel(shared_file):
         for name in ("pyproject.toml", "README.md", "LICENSE"):
             shutil.copy(ROOT / name, sources)
         options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", target]
-        subprocess.run([sys.executable, "-m", "pip", "install", *options, sources], check=True)
+        environment = {**os.environ, "PYTHONPATH": ""}  # torch 2.11 may be there, with a setuptools that is too old
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, sources], check=True, env=environment)
 
     return shared_file("installed", install)
 
