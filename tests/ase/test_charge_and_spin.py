@@ -155,8 +155,8 @@ def test_the_pair_style_takes_them_on_two_ranks(packages, mace, shared_file, tmp
         calculator = mace_calculator(mace("omol"), info_keys=keys)
 
         class Reference:
-            def get_property(self, name, atoms, calculator=calculator):
-                atoms.info.update(q=-1, s=2)
+            def get_property(self, name, atoms, calculator=calculator, keys=keys):
+                atoms.info.update({"q": -1, "s": 2} if keys else {})
                 # MACE leaves the embedding's energy out of each atom's, and has it in the total.
                 ours = Calculator(packages[False], info_keys=calculator.info_keys)
                 return (ours if name == "energies" else calculator).get_property(name, atoms)

@@ -37,6 +37,7 @@ def kinds_of_modules(subject):
     return {type(module).__name__ for module in subject.module.modules()}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:equi_export.export")
 @given(
     st.lists(st.sampled_from(list(LOCAL_STEPS)), min_size=1, max_size=3),

@@ -14,6 +14,7 @@ from tests.support import assert_matches, frozen_subject, graph, properties, pro
 from tests.workloads import mace_calculator, mace_of_shape, perovskite, with_idle_paths
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(VARIANTS.keys() - {"mp0", "cuet", "omol"}))  # those are exported whole
 def test_the_rewrites_are_exact(name, mace):
     model, atoms = mace(name), perovskite((2, 1, 1))
@@ -46,6 +47,7 @@ def test_a_block_that_joins_two_tensors_and_slices_them_apart_is_tabulated_whole
     assert_matches(subject.module(*inputs), subject.reference(*inputs), 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factor", "dtype", "tabulate", "idle"),
     [
@@ -70,6 +72,7 @@ def dimer(distance):
     return Atoms("OTi", positions=[(0, 0, 0), distance * np.array([2, 3, 6]) / 7])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mp0", "multi-head"])
 def test_tables_are_smooth_and_right_down_to_short_distances(name, mace):
     model = mace(name)

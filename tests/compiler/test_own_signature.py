@@ -43,6 +43,7 @@ def test_a_readout_of_dipoles_whose_gate_has_no_vectors_matches(float64):
         assert_matches(equi_export.convert(model)(dict(batch)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:equi_export")
 @pytest.mark.parametrize("build", [with_charge_and_spin, with_dipoles])
 def test_it_takes_two_traces_at_most(build, float64, monkeypatch):

@@ -166,6 +166,7 @@ torch.testing.assert_close(equi_export.load(package.path)(x), layer(x))
     assert done.returncode == 0, done.stderr[-4000:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "message"), [("noexec", "mounted noexec"), ("size=64k", "which is full")])
 def test_a_temporary_folder_that_cannot_serve_is_named(options, message, tmp_path):
     mount = ["unshare", "--mount", "--map-root-user", "sh", "-c", f'mount -t tmpfs -o {options} none "$0" && "$@"']

@@ -23,6 +23,7 @@ def assert_adapter_matches(model):
     assert_matches(properties_of_outputs(outputs, atoms), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("conv_fusion", [False, True])
 def test_mace_builds_and_runs_on_our_import(conv_fusion, mace, monkeypatch):
     theirs = mace("cuet")
@@ -37,6 +38,7 @@ def test_mace_builds_and_runs_on_our_import(conv_fusion, mace, monkeypatch):
     assert_adapter_matches(ours)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:equi_export.convert")
 @pytest.mark.parametrize("name", VARIANTS)
 def test_convert_and_the_adapter_match(name, mace):

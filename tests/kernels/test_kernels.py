@@ -142,6 +142,7 @@ def test_a_kernel_past_the_limit_is_refused_before_it_is_generated():
         equi_export.ChannelWiseTensorProduct(*features, layout=cue.ir_mul, internal_weights=False)
 
 
+@pytest.mark.slow
 def test_processes_fill_one_cache_at_once(tmp_path):
     code = (
         "import torch, equi_export; layer = equi_export.SphericalHarmonics([1], normalize=False);"

@@ -147,6 +147,7 @@ def test_a_round_trip_through_float32_loses_no_digits(backend):
         assert_matches(layer(*arguments), twins("convolution")[0](*arguments), 1e-14)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_eager_mode_warns_once_and_export_refuses():
     code = """
 import warnings, pytest, torch, equi_export

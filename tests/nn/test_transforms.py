@@ -78,6 +78,7 @@ def test_vmap_over_indices_and_shared_weights(backend):
             func.vmap(loss, (0, 1, 0))(weights, y, senders)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_each_layer_compiles_as_one_graph(name):
     layer = twins(name)[1]

@@ -165,6 +165,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_step_matches_for_other_blocks(name, float64):
     model = MODELS[name]()

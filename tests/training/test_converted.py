@@ -38,6 +38,7 @@ def source_losses(mace):
     return found
 
 
+@pytest.mark.slow
 def test_follows_the_e3nn_models_loss_and_its_weights_go_back(mace, source_losses):
     source = mace("mp0")
     model = equi_export.convert(source)
