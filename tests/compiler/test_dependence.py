@@ -58,6 +58,7 @@ def test_a_random_potential_is_rewritten_exactly_and_gets_its_reach(names, globa
         assert manifest["layers"] == 1 + sum(LOCAL_STEPS[name][1] for name in names) == 1 + edge_index[0, felt].max()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:equi_export.export")
 @pytest.mark.parametrize("name", LOCAL_STEPS)
 def test_each_local_step_is_followed(name):

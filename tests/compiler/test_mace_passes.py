@@ -23,6 +23,7 @@ def test_the_rewrites_are_exact(name, mace):
     assert_matches(properties_of_outputs(subject.module(*graph(atoms, 6.7)), atoms), expected)
 
 
+@pytest.mark.slow
 def test_no_linear_layer_or_transpose_is_left_and_elements_prune_the_weights(mace):
     energies = [frozen_subject(mace("mp0"), elements=elements)[0].module.energy for elements in (None, ["O"])]
     assert not any(isinstance(module, Layer) and module.evaluator.dense for module in energies[0].modules())
@@ -31,6 +32,7 @@ def test_no_linear_layer_or_transpose_is_left_and_elements_prune_the_weights(mac
     assert oxygen < everything / 3
 
 
+@pytest.mark.slow
 def test_attention_weights_stay_untabulated_with_a_warning(mace):
     with pytest.warns(UserWarning, match=r"interactions\.1\.conv_tp.* untabulated"):
         subject, _ = frozen_subject(mace("attention"), tabulate=True)
@@ -38,6 +40,7 @@ def test_attention_weights_stay_untabulated_with_a_warning(mace):
     assert_matches(subject.module(*inputs), subject.reference(*inputs), 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:equi_export.export")
 def test_a_block_that_joins_two_tensors_and_slices_them_apart_is_tabulated_whole():
     model = small_mace("mh1", "4x0e+4x1o", max_ell=1, correlation=2, radial_MLP=[8])

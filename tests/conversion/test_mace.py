@@ -120,6 +120,7 @@ def test_an_unknown_model_is_refused(mace):
         equi_export.export(model)
 
 
+@pytest.mark.slow
 def test_a_block_that_freezes_a_size_is_refused(mace):
     class FixedSize(torch.nn.Module):
         def forward(self, lengths):

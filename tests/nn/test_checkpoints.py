@@ -53,6 +53,7 @@ def test_a_wrong_state_dict_is_refused(change, message):
         LAYERS["fully connected"][0](equi_export).load_state_dict(state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["linear", "contraction in the original basis"])
 def test_the_way_back_to_cuet(name):
     theirs, ours = copy.deepcopy(twins(name)[0]), LAYERS[name][0](equi_export)

@@ -54,6 +54,7 @@ def test_a_model_that_was_saved_from_a_gpu_opens_without_one(mace, tmp_path, mon
     assert_matches(*(properties(one, perovskite(1)) for one in calculators))
 
 
+@pytest.mark.slow
 def test_a_model_with_features_above_its_harmonics_matches_as_it_was_built():
     model, atoms = small_mace(hidden="4x0e+4x1o+4x2e", max_ell=1, correlation=2), perovskite(1)
     subject, _ = frozen_subject(model)

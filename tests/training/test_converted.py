@@ -89,6 +89,7 @@ def test_the_hessian_of_water_by_vmap_equals_the_loop(mace):
     assert_matches(rows(torch.eye(9).double()), looped)
 
 
+@pytest.mark.slow
 def test_cuets_checkpoint_loads_into_a_converted_model(mace):
     source = mace("cuet")
     model = equi_export.convert(source)
