@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 from torch.utils.cpp_extension import include_paths
 
+from equi_export.files import replacing
 from equi_export.kernels.cpp.compiler import compiler_command
 from equi_export.lammps.masses import MASSES
-from equi_export.package.archive import replacing
 from equi_export.package.elements import SYMBOLS
 
 _OLDEST = datetime.date(2025, 7, 22)

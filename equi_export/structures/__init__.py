@@ -1,1 +1,1 @@
-"""Structures in and out of a potential's package: neighbour lists, ghost shells and batches."""
+"""Structures in and out of a potential's package: neighbour lists, extra inputs and batches."""

@@ -85,7 +85,8 @@ def build(traced: Traced, subject: Subject, folder: Path) -> tuple[Path, Traced]
     """Return the archive, which lies in `folder`, and `traced` with the sizes that it takes."""
     options = subject.options
     options.log.stage("compiling the package")
-    _dump_kernels(traced.graph, options.log)
+    if options.log.folder:
+        _dump_kernels(traced.graph, options.log)
     native = NativeCode(traced.graph, subject.device.type, options.cpu_arch, subject.kind == "potential")
     try:
         with inductor.quiet_about_fallbacks() if options.fallback_ops else contextlib.nullcontext():
@@ -97,7 +98,7 @@ def build(traced: Traced, subject: Subject, folder: Path) -> tuple[Path, Traced]
 def _dump_kernels(module: fx.GraphModule, log: Log) -> None:
     ours, sources = torch.ops.equi_export, {}
     node: Any
-    for node in (node for one in graph_modules(module) for node in one.graph.nodes if log.folder):
+    for node in (node for one in graph_modules(module) for node in one.graph.nodes):
         if node.target is ours.cpp_polynomial.default:
             problem = problem_of(node.args[0], node.args[1], node.meta["val"][0].dtype)
             sources[f"{symbol(problem)}.cpp"] = render(problem)
