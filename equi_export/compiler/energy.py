@@ -43,7 +43,7 @@ def energy_passes(target: Target, options: Options) -> list[Pass[EnergyGraph]]:
         species.fold_species,
         tidying.spell_out_copies,
         # These two run parts of the graph, which they cannot do once it has exchanges.
-        partial(find_radial_functions, for_tables=options.tabulate),
+        partial(find_radial_functions, for_tables=bool(options.tabulate)),
         species.find_pair_tables,
         place_exchanges,
         partial(drop_idle_paths, keeps_weights=not radial),

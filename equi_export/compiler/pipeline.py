@@ -41,7 +41,7 @@ def export(
     head: str | None = None,
     elements: Iterable[int | str] | None = None,
     outputs: Iterable[str] = (),
-    tabulate: bool = False,
+    tabulate: bool | None = None,
     fallback_ops: Iterable[Any] = (),
     cpu_arch: str = "native",
     verify: bool = True,
