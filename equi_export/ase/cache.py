@@ -1,5 +1,6 @@
 """Packages that the calculator has exported, kept by the model's content and code, the options and the machine."""
 
+import contextlib
 import hashlib
 import os
 import sys
@@ -12,8 +13,9 @@ from typing import NamedTuple
 import filelock
 import torch
 
+from equi_export import ledger
 from equi_export.ase.user_code import LIBRARIES, user_code_digest
-from equi_export.kernels.cache import cache_directory
+from equi_export.kernels.cache import cache_directory, size_limit
 from equi_export.package.errors import PackageError
 from equi_export.package.loader import Package, load_potential
 from equi_export.package.machine import requirements
@@ -42,7 +44,7 @@ def cached_package(source: Path | torch.nn.Module, options: Options, progress: P
     device = torch.device(options.device or ("cpu" if weight is None else weight.device))
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError("the device is cuda, and torch finds no GPU")
-    options = options._replace(device=device, tabulate=bool(options.tabulate))
+    options = options._replace(device=device)
     setting = (options._replace(device=device.type), requirements(device), _software())
     if not isinstance(source, Path):
         return _package_of(source, None, setting, options, progress)
@@ -51,8 +53,9 @@ def cached_package(source: Path | torch.nn.Module, options: Options, progress: P
     content = None if is_name(source) else source.read_bytes()
     by_file = _entry(str(source) if content is None else hashlib.sha256(content).hexdigest(), setting)
     # Opening the model means importing its library, which takes longer than all the rest of a start.
-    if not _may_have_patches() and (package := _opened(by_file, device)) is not None:
-        return package
+    with _holding(by_file):
+        if not _may_have_patches() and (package := _opened(by_file, device)) is not None:
+            return package
     # A NequIP's checkpoint does not hold its model. It names code, and perhaps other files, that build it.
     is_whole = source.suffix != ".ckpt"
     return _package_of(load_model(source, content), by_file if is_whole else None, setting, options, progress)
@@ -80,16 +83,33 @@ def _package_of(
 
 def _once(path: Path, usable: Callable[[], Package | None], export: Callable[[], Package]) -> Package:
     """Export under a lock, unless the entry is usable or another process has written it while we waited."""
-    stale = _stamp(path)
-    if (package := usable()) is not None:
+    lock = path.with_suffix(".lock")
+    with _holding(path), _holding(lock):
+        stale = _stamp(path)
+        if (package := usable()) is not None:
+            return package
+        ledger.enter(lock)
+        with filelock.FileLock(lock):
+            if _stamp(path) != stale and (package := usable()) is not None:
+                return package
+            ledger.enter(path)
+            (package := export())._hold_its_file()
+        ledger.trim(path.parent, size_limit())
         return package
-    with filelock.FileLock(path.with_suffix(".lock")):
-        return (usable() if _stamp(path) != stale else None) or export()
+
+
+@contextlib.contextmanager
+def _holding(path: Path) -> Iterator[None]:
+    """Keep an entry in the cache during a block. After that, its `Package` does."""
+    ledger.mark_used(path)
+    try:
+        yield
+    finally:
+        ledger.release(path)
 
 
 def _entry(*key: object) -> Path:
-    (folder := cache_directory() / "packages").mkdir(exist_ok=True)
-    return folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.pt2"
+    return cache_directory() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.pt2"
 
 
 def _stamp(path: Path) -> int | None:

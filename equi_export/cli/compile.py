@@ -23,7 +23,11 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     parser.add_argument("--head", help="the head of a multi-head model")
     parser.add_argument("--elements", type=_words, metavar="H,C,O", help="accept only these symbols or atomic numbers")
     parser.add_argument("--outputs", type=_words, default=[], metavar="A,B", help="extra outputs, such as descriptors")
-    parser.add_argument("--tabulate", action="store_true", help="take radial functions from tables: much faster")
+    parser.add_argument(
+        "--tabulate",
+        action=argparse.BooleanOptionalAction,
+        help="take radial functions from tables, or not. Default: the fastest form that meets the precision's bound",
+    )
     parser.add_argument(
         "--fallback-ops", type=_words, action="extend", default=[], metavar="OP,OP", help="ATen ops for LibTorch to run"
     )

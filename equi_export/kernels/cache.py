@@ -1,7 +1,12 @@
-"""The user's cache of generated kernels."""
+"""The user's cache of kernels and packages, which has a size and drops what was least recently used.
+
+Call `mark_used(path)` before looking for an entry, and `publish(path, content)` to write one. Both keep it from being
+dropped for as long as this process lives, or until as many calls of `release(path)`.
+"""
 
 import atexit
 import functools
+import math
 import os
 import shutil
 import tempfile
@@ -9,10 +14,28 @@ import warnings
 from pathlib import Path
 
 from equi_export.files import replacing
+from equi_export.ledger import enter, mark_used, release, trim
+
+__all__ = ["cache_directory", "mark_used", "publish", "release", "size_limit"]
+
+_DEFAULT_GB = "5"
+
+
+def size_limit() -> float:
+    """The cache's size in bytes, from `$EQUI_EXPORT_CACHE_GB`."""
+    text = os.environ.get("EQUI_EXPORT_CACHE_GB") or _DEFAULT_GB
+    try:
+        gigabytes = float(text)
+    except ValueError:
+        gigabytes = math.nan
+    if not gigabytes >= 0:
+        raise ValueError(f"EQUI_EXPORT_CACHE_GB must be a number of gigabytes, such as 5 or 0.5, got {text!r}")
+    return gigabytes * 1e9
 
 
 def cache_directory() -> Path:
     """`$EQUI_EXPORT_CACHE`, or `equi_export` in the user's cache folder."""
+    size_limit()  # a bad value is refused before anything is compiled
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return _usable(Path(os.environ.get("EQUI_EXPORT_CACHE") or Path(home, "equi_export")).absolute())
 
@@ -38,7 +61,10 @@ def _usable(folder: Path) -> Path:
 
 
 def publish(path: Path, content: bytes) -> None:
-    """Write an entry so that other processes see all of it or none."""
+    """Write an entry so that other processes see all of it or none, and trim the cache to its size."""
+    mark_used(path)
+    enter(path)
     with replacing(path) as scratch:
         scratch.touch(mode=0o600)  # it is loaded as code, so the umask must not let others write to it
         scratch.write_bytes(content)
+    trim(path.parent, size_limit())

@@ -8,11 +8,13 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from equi_export import ledger
 from equi_export.files import replacing
 from equi_export.package.archive import read_manifest
 from equi_export.package.errors import PackageError, explain_lack_of_memory
@@ -48,6 +50,7 @@ class Package:
             device = torch.device("cuda", torch.cuda.current_device())
         self.path, self.manifest = path, manifest
         self.device = device if device.type == "cuda" else torch.device(device.type)
+        self._hold_its_file()
         prepare_for_forks()
         self._runner = runner_for(self, path, manifest, self.device)
         self._is_temporary = False  # if so, its file is removed when it is dropped
@@ -83,6 +86,12 @@ class Package:
             if read_manifest(scratch) != self.manifest:
                 raise PackageError(f"{self.path} was replaced after it was loaded, so it cannot be copied")
 
+    def _hold_its_file(self) -> None:
+        """Keep the cache from dropping the file, which `save`, a pickle and the workers of a pool read later."""
+        if ledger.is_entry(self.path):
+            ledger.mark_used(self.path)
+            weakref.finalize(self, ledger.release, self.path)
+
     def _own_its_file(self) -> None:
         """Remove the folder that `temporary_path` made, when this package is dropped."""
         self._is_temporary = True
@@ -95,13 +104,20 @@ class Package:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle names the file or, if that is a temporary one, holds it."""
+        """A pickle may be stored, so the cache must never drop the file that it names."""
+        ledger.keep_for_good(self.path)
+        return self._reduce_for_worker()
+
+    def _reduce_for_worker(self) -> tuple[Any, ...]:
+        """Name the file or, if that is a temporary one, hold it."""
         source = self.path.read_bytes() if self._is_temporary else str(self.path)
         return _reopen, (source, str(self.device), self.manifest["checksum"])
 
     def __repr__(self) -> str:
         return f"Package({str(self.path)!r}, {self.manifest['dtype']} on {self.device})"
 
+
+ForkingPickler.register(Package, Package._reduce_for_worker)
 
 # The workers of a pool may send back the same package thousands of times, and it is loaded only once.
 _UNPICKLED: weakref.WeakValueDictionary[tuple[str, str], Package] = weakref.WeakValueDictionary()

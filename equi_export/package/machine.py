@@ -92,6 +92,8 @@ def refusal(path: Path, manifest: Manifest, device: torch.device, cause: str) ->
         words += ["--outputs", ",".join(outputs)]
     if tables := manifest.get("tables"):
         words += ["--tabulate", *(["--elements", ",".join(map(str, manifest["elements"]))] * (tables["pairs"] > 1))]
+    elif manifest["kind"] == "potential":
+        words += ["--no-tabulate"]
     return PackageError(f"{path} {cause}. Build it again on this machine: {shlex.join(words)}")
 
 

@@ -235,7 +235,7 @@ def test_a_model_in_memory_is_cached_by_its_content_and_the_options(exports, mac
     assert len(exports) == 1
     Calculator(mace("mp0"), tabulate=True)
     Calculator(MACECalculator(models=mace("mp0"), default_dtype="float64"))
-    assert [(options["tabulate"], options["head"]) for _, options in exports[1:]] == [(True, None), (False, "Default")]
+    assert [(options["tabulate"], options["head"]) for _, options in exports[1:]] == [(True, None), (None, "Default")]
     for change in (lambda m: setattr(m.radial_embedding, "apply_cutoff", False), lambda m: m.r_max.add_(1e-9)):
         change(model := mace("mp0"))
         assert fingerprint(model) != fingerprint(mace("mp0"))
@@ -315,7 +315,7 @@ def test_a_start_changes_no_global_state(exports, mace):
 
 def test_a_damaged_entry_is_replaced(exports, mace):
     Calculator("mace.model", elements=["O"])
-    max((cache.cache_directory() / "packages").glob("*.pt2"), key=os.path.getmtime).write_bytes(b"PK")
+    max(cache.cache_directory().glob("*.pt2"), key=os.path.getmtime).write_bytes(b"PK")
     with pytest.warns(UserWarning, match="exports the model again"):
         Calculator("mace.model", elements=["O"])
     assert len(exports) == 2

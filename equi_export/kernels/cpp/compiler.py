@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from equi_export.kernels.cache import cache_directory, publish
+from equi_export.kernels.cache import cache_directory, mark_used, publish
 
 _FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-fPIC", "-ffp-contract=fast", "-w")
 _DIGEST_BYTES = 32
@@ -101,6 +101,7 @@ def _key(content: bytes, flags: Sequence[str], arch: str) -> str:
 
 def _build(content: bytes, name: str, suffix: str, flags: Sequence[str], arch: str = "native") -> Path:
     entry = cache_directory() / (_key(content, flags, arch) + suffix)
+    mark_used(entry)
     if not _intact(entry):
         with tempfile.TemporaryDirectory(prefix="equi_export-") as folder:
             source, built = Path(folder, name), Path(folder, "built" + suffix)

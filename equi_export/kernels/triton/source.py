@@ -5,7 +5,7 @@ import hashlib
 import importlib.util
 from typing import Any
 
-from equi_export.kernels.cache import cache_directory, publish
+from equi_export.kernels.cache import cache_directory, mark_used, publish
 
 
 def missing_triton(device_type: str) -> str | None:
@@ -28,6 +28,7 @@ def define(name: str, source: str) -> Any:
     """Triton reads a function's source from its file, so one is kept in the cache."""
     content = source.encode()
     path = cache_directory() / f"{hashlib.sha256(content).hexdigest()[:32]}.py"
+    mark_used(path)
     if not path.exists() or path.read_bytes() != content:
         publish(path, content)
     namespace: dict[str, Any] = {"__name__": name}
