@@ -9,7 +9,7 @@ if [ "$(cat "$folder/made-from" 2>/dev/null)" != "$wanted" ]; then
   echo "setting up .venv-torchsim" >&2
   [ -x "$folder/bin/python" ] || micromamba create -qy -p "$folder" --override-channels -c conda-forge --no-pyc \
     python=3.12 pip 'pytorch=2.13.0=cpu_generic*' >&2
-  "$folder/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile -e '.[torchsim,sevennet,test]' >&2
+  "$folder/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile -e '.[torchsim,sevennet,d3,test]' >&2
   echo "$wanted" >"$folder/made-from"
 fi
 echo "$folder/bin/python"

@@ -10,16 +10,17 @@ from ase.calculators import calculator
 from ase.outputs import Properties, all_outputs
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from equi_export.ase import committee, hessian
-from equi_export.ase.cache import Options, Progress
-from equi_export.ase.dispersion import Dispersion
+from equi_export.ase import hessian
 from equi_export.ase.element_table import ElementTable
-from equi_export.ase.keywords import check_distance, sort_keywords
+from equi_export.ase.keywords import sort_keywords
 from equi_export.ase.member import Member
-from equi_export.ase.opening import open_packages
+from equi_export.opening import committee
+from equi_export.opening.cache import Progress
+from equi_export.opening.model import export_options, open_model
 from equi_export.package.manifest import extra_outputs_of
-from equi_export.potentials.choices import by_atomic_number, check_flags, output_names
+from equi_export.potentials.choices import check_flags
 from equi_export.structures.extras import extras_of
+from equi_export.structures.limits import check_distance
 
 _TOTALS = ["energy", "free_energy", "forces", "stress"]
 _STRESSES = ["stresses", "virials"]
@@ -34,12 +35,13 @@ class Calculator(calculator.Calculator):
         skin: The neighbour list reaches this far past the cutoff, in Å, and is kept until an atom
             has moved by half of it. It changes the speed, never the result.
         device: None: the kind that a package was built for, that of a model, or the CPU for a file.
+            "auto": a model runs on a GPU if there is one.
         default_dtype, head, elements, outputs, tabulate, progress: As for `export`. A package must agree with them.
-        dispersion: Add D3, with MACE's defaults.
+        dispersion: Add D3, with the defaults of the model's own family.
         compute_atomic_stresses: Put `stresses` and `virials` in every result, and not only when they are asked for.
 
     Example:
-        >>> atoms.calc = Calculator("mace.model", tabulate=True)  # doctest: +SKIP
+        >>> atoms.calc = Calculator("mace.model")  # doctest: +SKIP
         >>> forces = atoms.get_forces()  # doctest: +SKIP
     """
 
@@ -62,27 +64,18 @@ class Calculator(calculator.Calculator):
         **kwargs: Any,
     ) -> None:
         check_flags(dispersion=dispersion, compute_atomic_stresses=compute_atomic_stresses)
-        check_flags(tabulate=False if tabulate is None else tabulate)
-        check_flags(progress=progress is None or callable(progress) or progress)
         check_distance("skin", skin)
         keywords = sort_keywords(package, head, kwargs, dispersion)
-        dtype = str(default_dtype).removeprefix("torch.") if default_dtype else None
-        if dtype not in (None, "float32", "float64"):
-            raise ValueError(f"default_dtype must be float32 or float64, got {default_dtype!r}")
-        if dispersion and compute_atomic_stresses:
-            raise ValueError("D3 has no stress for each atom: leave out dispersion or compute_atomic_stresses")
-        numbers, outputs = None if elements is None else sorted(by_atomic_number(elements)), output_names(outputs)
-        options = Options(device or None, dtype, keywords.head, numbers, outputs, tabulate)
-        self.packages, keys = open_packages(keywords.source, options, progress)
-        self.package = self.packages[0]
-        self._members = [Member(one, skin, keys | keywords.keys) for one in self.packages]
-        self._dispersion = Dispersion(self.package, keywords.dispersion) if dispersion else None
-        self._always = [*outputs, *(["virials"] if compute_atomic_stresses else [])]
+        options = export_options(device, default_dtype, keywords.head, elements, outputs, tabulate)
+        model = open_model(keywords.source, options, keywords.dispersion if dispersion else None, progress)
+        self.packages, self.package, self._dispersion = model.packages, model.packages[0], model.dispersion
+        self._members = [Member(one, skin, model.keys | keywords.keys) for one in self.packages]
+        self._always = [*options.outputs, *(["virials"] if compute_atomic_stresses else [])]
         self._extras: list[np.ndarray] = []  # of the last structure
 
         shared = set.intersection(*(set(extra_outputs_of(one.manifest)) for one in self.packages))
         per_atom = ["energies", *_STRESSES, *["node_energy"] * ("reference_energies" in self.package.manifest)]
-        names = [*_TOTALS, *per_atom * (not dispersion), *committee.SPREADS * (len(self.packages) > 1), *sorted(shared)]
+        names = [*_TOTALS, *per_atom, *committee.SPREADS * (len(self.packages) > 1), *sorted(shared)]
         self.implemented_properties = [name for name in names if keywords.with_stress or "stress" not in name]
         super().__init__(**keywords.of_ase)
         self.parameters.update(self._description())
@@ -160,10 +153,7 @@ class Calculator(calculator.Calculator):
         extras = {*self._always, *asked.intersection(["virials", *extra_outputs_of(self.package.manifest)])}
         self._extras = self._extras_of(atoms)
         members = [member.results(atoms, sorted(extras)) for member in self._members]
-        if self._dispersion:
-            added = self._dispersion.results(atoms)
-            members = [{name: value + added.get(name, 0) for name, value in one.items()} for one in members]
-        results = committee.combined(members)
+        results = committee.combined(members, self._dispersion.results([atoms])[0] if self._dispersion else {})
         if "node_energy" in self.implemented_properties:
             manifest = self.package.manifest
             species = np.searchsorted(manifest["elements"], atoms.numbers)
@@ -189,7 +179,7 @@ class Calculator(calculator.Calculator):
         return found if len(found) > 1 else found[0]
 
     def get_descriptors(self, atoms: Atoms | None = None, invariants_only: bool = True, num_layers: int = -1) -> Any:
-        """Return a MACE's features of each atom, with those of its layers side by side. A committee gives a list.
+        """Return each atom's features in a MACE or SevenNet, with its layers side by side. A committee gives a list.
 
         Args:
             atoms: None: the last structure.

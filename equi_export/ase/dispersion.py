@@ -1,45 +1,26 @@
-"""The D3 correction, from the library and with the defaults that MACE has."""
+"""The keywords for D3 of MACE's and SevenNet's calculators. Stored pickles look for `Dispersion` in this module."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import torch
-from ase import Atoms, units
+from ase import units
 
-from equi_export.package.loader import Package
-from equi_export.package.machine import full_precision
+from equi_export.dispersion.correction import Dispersion
+from equi_export.structures.limits import check_distance
 
-DEFAULTS = {
-    "dispersion_damping": "bj",
-    "dispersion_xc": "pbe",
-    "dispersion_cutoff": 40 * units.Bohr,
-    "dispersion_coord_cutoff": 40 * units.Bohr,
+__all__ = ["OF_SEVENNET", "Dispersion", "translated"]
+
+# Our name for each keyword of `SevenNetD3Calculator`.
+OF_SEVENNET = {
+    "damping_type": "dispersion_damping",
+    "functional_name": "dispersion_xc",
+    "vdw_cutoff": "dispersion_cutoff",
+    "cn_cutoff": "dispersion_coord_cutoff",
 }
 
 
-class Dispersion:
-    def __init__(self, package: Package, settings: dict[str, Any]) -> None:
-        try:
-            from torch_dftd.torch_dftd3_calculator import TorchDFTD3Calculator
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError(f"dispersion=True needs {error.name}: pip install torch-dftd") from error
-        self.settings = {**DEFAULTS, **settings}
-        damping, xc, cutoff, coordination_cutoff = self.settings.values()
-        self.calculator = TorchDFTD3Calculator(
-            device=str(package.device),
-            dtype=getattr(torch, package.manifest["dtype"]),
-            damping=damping,
-            xc=xc,
-            cutoff=cutoff,
-            cnthr=coordination_cutoff,
-        )
-
-    def results(self, atoms: Atoms) -> dict[str, Any]:
-        self.calculator.reset()
-        with torch.inference_mode(False), torch.enable_grad(), full_precision():
-            self.calculator.calculate(atoms, ["forces"])
-        return {name: np.asarray(value, dtype=np.float64)[()] for name, value in self.calculator.results.items()}
-
-    def forces(self, batch: Sequence[Atoms]) -> np.ndarray:
-        return np.array([self.results(atoms)["forces"] for atoms in batch])
+def translated(name: str, value: Any) -> Any:
+    """Return the value of one of SevenNet's keywords as ours takes it."""
+    if name.endswith("cutoff"):
+        check_distance(name, value)
+        return value**0.5 * units.Bohr  # SevenNet's are squares, in Bohr²
+    return str(value).lower().removeprefix("damp_")

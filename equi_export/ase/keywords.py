@@ -1,18 +1,18 @@
 """The keywords of MACE's and SevenNet's calculators. Each is honoured, refused, or said to have no effect."""
 
-import math
-import numbers
+import os
 import warnings
 from typing import Any, NamedTuple
 
 from equi_export.ase import dispersion
+from equi_export.dispersion.parameters import DEFAULTS
 from equi_export.potentials.choices import check_flags
 
 _OF_ASE = ("restart", "ignore_bad_restart_file", "label", "atoms", "directory")
 _SOURCES = ("model_paths", "model_path", "models", "model")
 # These choose how the source computes, and not what.
 _IDLE_FLAGS = ("enable_cueq", "enable_oeq", "enable_flash", "fullgraph")
-_WITHOUT_EFFECT = (*_IDLE_FLAGS, "compile_mode", "pad_num_atoms", "pad_num_edges")
+_WITHOUT_EFFECT = (*_IDLE_FLAGS, "compile_mode", "pad_num_atoms", "pad_num_edges", "sevennet_config")
 # Any other value of these asks for physics that a package lacks.
 _ONLY_VALUES = {
     "model_type": "MACE",
@@ -33,17 +33,32 @@ class Keywords(NamedTuple):
     of_ase: dict[str, Any]
 
 
-def check_distance(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be a distance of 0 or more, got {value!r}")
-
-
 def _either(given: dict[str, Any], name: str, alias: str) -> None:
     """Move the value of `alias` to `name`."""
     if (value := given.pop(alias, None)) is not None:
         if given.get(name) not in (None, value):
             raise TypeError(f"{alias} is another name for {name}, and they differ: {value!r} and {given[name]!r}")
         given[name] = value
+
+
+def _sort_sevennets(given: dict[str, Any], source: Any, with_dispersion: bool) -> None:
+    """Take SevenNet's own keywords out of `given`, and put in ours for them."""
+    is_file = isinstance(source, str | os.PathLike)
+    kind = str(given.pop("file_type", "checkpoint")).lower()
+    if kind not in ("checkpoint", "model_instance") or (kind == "model_instance" and is_file):
+        raise ValueError(f"file_type={kind!r} does not fit: give a checkpoint, a name or a model, and leave it out")
+    check_flags(compute_atomic_virial=given.get("compute_atomic_virial", False))
+    if given.pop("compute_atomic_virial", False):
+        raise ValueError(
+            "use compute_atomic_stresses=True in the place of compute_atomic_virial. Its `stresses` are in eV/Å³ and "
+            "in ASE's order, and its `virials` are in eV. SevenNet's `stresses` are virials, in another order"
+        )
+    for theirs, ours in dispersion.OF_SEVENNET.items():
+        if theirs in given:
+            if not with_dispersion:
+                raise TypeError(f"{theirs} is a setting of D3: add dispersion=True")
+            given[theirs] = dispersion.translated(theirs, given[theirs])
+            _either(given, ours, theirs)
 
 
 def sort_keywords(package: Any, head: str | None, given: dict[str, Any], with_dispersion: bool) -> Keywords:
@@ -60,9 +75,8 @@ def sort_keywords(package: Any, head: str | None, given: dict[str, Any], with_di
             raise ValueError(f"Calculator supports only {name}={only!r}, got {value!r}")
     keys = {**(given.pop("info_keys", None) or {}), **(given.pop("arrays_keys", None) or {})}
     keys |= {"charges": given.pop("charges_key")} if "charges_key" in given else {}
-    settings = {name: given.pop(name) for name in dispersion.DEFAULTS if name in given}
-    for name in settings.keys() & {"dispersion_cutoff", "dispersion_coord_cutoff"}:
-        check_distance(name, settings[name])
+    _sort_sevennets(given, sources[0], with_dispersion)
+    settings = {name: given.pop(name) for name in DEFAULTS if name in given}
     if settings and not with_dispersion:
         warnings.warn(f"without dispersion=True, {', '.join(settings)} has no effect", stacklevel=3)
     if idle := [name for name in _WITHOUT_EFFECT if given.pop(name, None)]:

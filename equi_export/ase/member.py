@@ -36,7 +36,8 @@ class Member:
     def descriptors(self, atoms: Atoms, invariants_only: bool, num_layers: int) -> np.ndarray:
         manifest = self.package.manifest
         if "descriptors" not in extra_outputs_of(manifest):
-            raise ValueError(f'{self.package.path} has no descriptors: export a MACE with outputs=["descriptors"]')
+            advice = 'export a MACE or a SevenNet with outputs=["descriptors"]'
+            raise ValueError(f"{self.package.path} has no descriptors: {advice}")
         features = self.results(atoms, ["descriptors"])["descriptors"]
         layers = manifest["descriptor_layers"] or [[features.shape[1]] * 2]
         if num_layers != -1 and not 1 <= num_layers <= len(layers):

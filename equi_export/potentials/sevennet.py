@@ -1,5 +1,6 @@
 """The adapter for SevenNet. A multi-fidelity model's modalities are its heads."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ _REPLACED = {
     ("sevenn", name)
     for name in ("EdgePreprocess", "AtomReduce", "ForceOutput", "ForceStressOutput", "ForceStressOutputFromEdge")
 }
+_GATE = ("sevenn", "EquivariantGate")  # it ends each layer, and gives its scalars first
 
 
 class SevenNetAdapter(Adapter):
@@ -30,13 +32,16 @@ class SevenNetAdapter(Adapter):
             )
         owners = [forward_owner(module) for module in model]
         convolutions = sum(isinstance(module, SevenNetConvolution) for module in model)
+        gates = [module.gate.irreps_out for module in model if forward_owner(module) == _GATE]
         super().__init__(
             model,
             cutoff=model.cutoff,
             layers=convolutions + sum(library == "sevenn" and "Convolution" in name for library, name in owners),
             atomic_numbers=sorted(model.type_map, key=model.type_map.get),
             head=choose_head(list(model.modal_map or []), head),
+            outputs=["descriptors"],
         )
+        self.descriptor_layers = [[one.dim, sum(mul for mul, irrep in one if irrep.l == 0)] for one in gates]
         self.heads = list(model.modal_map or [])
         if any(owner not in _REPLACED for owner in owners[owners.index(("sevenn", "AtomReduce")) :]):
             raise ExportError("this SevenNet has a module after its sum over atoms, which a package cannot run")
@@ -56,20 +61,22 @@ class SevenNetAdapter(Adapter):
             data[keys.MODAL_TYPE] = species.new_full((1,), self.model.modal_map[self.head])
         return data
 
-    def forward(self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor) -> Tensor:
+    def forward(self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor) -> Any:
         from sevenn import _keys as keys
 
-        data = self._data(species, centres, neighbours, vectors)
+        data, features = self._data(species, centres, neighbours, vectors), []
         for module in self.model:
             if forward_owner(module) not in _REPLACED:
                 data = module(data)
             if forward_owner(module) == ("sevenn", "EdgeEmbedding"):  # its envelopes rise again past the cutoff
                 data[keys.EDGE_ATTR] = data[keys.EDGE_ATTR] * inside[:, None]
-        return data[keys.ATOMIC_ENERGY][:, 0]
+            if forward_owner(module) == _GATE:
+                features.append(data[keys.NODE_FEATURE])
+        return {"energies": data[keys.ATOMIC_ENERGY][:, 0], "descriptors": torch.cat(features, dim=1)}
 
     def source_energies(
         self, source: Any, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, **_: Tensor
-    ) -> Tensor:
+    ) -> dict[str, Tensor]:
         from sevenn import _keys as keys
 
         source.set_is_batch_data(True)
@@ -78,4 +85,9 @@ class SevenNetAdapter(Adapter):
         for name, module in list(source.named_children()):
             if forward_owner(module) in _REPLACED:
                 source.delete_module_by_key(name)
-        return source(self._data(species, centres, neighbours, vectors))[keys.ATOMIC_ENERGY][:, 0]
+        features: list[Tensor] = []
+        with contextlib.ExitStack() as hooks:
+            for gate in (module for module in source if forward_owner(module) == _GATE):
+                hooks.enter_context(gate.register_forward_hook(lambda *x: features.append(x[2][keys.NODE_FEATURE])))
+            energies = source(self._data(species, centres, neighbours, vectors))[keys.ATOMIC_ENERGY][:, 0]
+        return {"energies": energies, "descriptors": torch.cat(features, dim=1)}

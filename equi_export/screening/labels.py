@@ -14,11 +14,13 @@ from ase.spacegroup import Spacegroup
 from equi_export.screening.readers.text import check_decoded
 
 RESULTS_PER_ATOM = ("energies", "forces")
+_SPREADS = ("energy_var", "stress_var")
 # Names that this run's results, a frame's origin or an output format take for themselves.
 _TAKEN = frozenset(
     (
         *("energy", "free_energy", "stress", *RESULTS_PER_ATOM, "calculator", "calculator_parameters"),
         *("source_file", "source_index", "source_row", "source_unique_id", "written_by"),
+        *(*_SPREADS, "forces_var", "relax_steps", "relax_converged", "relax_error"),
         *("Lattice", "Properties", "pbc", "species", "pos"),
     )
 )
@@ -32,6 +34,15 @@ CONSTRAINTS = "ase_constraints"
 class Labelled(NamedTuple):
     atoms: Atoms
     results: dict[str, Any]
+
+
+def labelled(atoms: Atoms, results: dict[str, Any], **labels: Any) -> Labelled:
+    """Make labels of a committee's variances, since ASE's formats hold only the results that ASE knows."""
+    labels |= {name: _plain(results[name]) for name in _SPREADS if name in results}
+    atoms.info = {**labels, **atoms.info}  # `holds_only_results` expects the frame's origin to come last
+    if "forces_var" in results:
+        atoms.arrays["forces_var"] = results["forces_var"]
+    return Labelled(atoms, {name: value for name, value in results.items() if name in all_outputs})
 
 
 def keep_labels(atoms: Atoms, origin: Mapping[str, Any]) -> None:

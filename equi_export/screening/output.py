@@ -1,6 +1,7 @@
 """The results of a run that has not finished: a partial file, and a journal from which the run can go on.
 
-The journal's first line describes the job. Each later line is a checkpoint, written once its batch is on the disk.
+The journal's first line describes the job. Each later line is a checkpoint, written once its batch is on the disk, or a
+relaxed structure, which may have to wait for earlier frames before it can be written.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,12 +34,12 @@ class Progress(NamedTuple):
     skipped: int = 0
     digest: str = ""  # of the fingerprints of all those frames
     last: str = ""  # names the last of them in a message
+    unconverged: int = 0
 
     def after(self, source: SourceFrame) -> Progress:
-        text = f"{self.digest} {source} {source.frame.fingerprint}"
-        digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+        digest = hashlib.sha256(f"{self.digest} ".encode() + source.identity()).hexdigest()
         last = str(source.path) if source.position is None else f"frame {source.position + 1} of {source.path}"
-        return Progress(self.frames + 1, self.skipped, digest, last)
+        return self._replace(frames=self.frames + 1, digest=digest, last=last)
 
     def matches(self, frames: Iterable[SourceFrame]) -> bool:
         """Take as many `frames` as the run has done, and return whether they are the same ones."""
@@ -114,6 +115,7 @@ class PartialOutput:
         self.output, self.path, self._notify = output, path, notify
         self.progress, self.written = Progress(), 0
         self._mark: Any = None
+        self.waiting: dict[int, dict[str, Any]] = {}  # the journal's relaxed structures that are not written yet
         self._writer = writer_for(path, output.suffix)
         self._journal = _journal_of(path).open("a+b", buffering=0)
         try:  # on the journal itself, where filelock would leave one more file beside the user's results
@@ -129,9 +131,12 @@ class PartialOutput:
         with _journal_of(self.path).open("rb") as journal:
             self.is_of_first_release = "version" not in json.loads(journal.readline())
             length = journal.tell()
-            for checkpoint in itertools.takewhile(bool, map(_entry, journal)):
+            for entry in itertools.takewhile(bool, map(_entry, journal)):
                 length = journal.tell()
-                self._reach(**checkpoint)
+                if "state" in entry:
+                    self.waiting[entry["number"]] = entry
+                else:
+                    self._reach(**entry)
         self._journal.truncate(length)
         self._writer.go_back(self._mark)
 
@@ -140,8 +145,9 @@ class PartialOutput:
         frames = [outcome for _, outcome in outcomes if isinstance(outcome, Labelled)]
         skips = [f"{source}: {outcome}" for source, outcome in outcomes if isinstance(outcome, str)]
         progress = functools.reduce(Progress.after, (source for source, _ in outcomes), self.progress)
-        progress = progress._replace(skipped=progress.skipped + len(skips))
-        try:
+        unconverged = progress.unconverged + sum(not one.atoms.info.get("relax_converged", True) for one in frames)
+        progress = progress._replace(skipped=progress.skipped + len(skips), unconverged=unconverged)
+        with self._naming_the_disk():
             try:
                 mark: Any = self._writer.append(frames) if frames else self._mark
             except BaseException:
@@ -149,14 +155,29 @@ class PartialOutput:
                 raise
             checkpoint = {"progress": progress, "written": self.written + len(frames), "mark": mark, "skips": skips}
             self._reach(**checkpoint)
-            line = json.dumps(checkpoint).encode() + b"\n"
-            while line:  # a write to a nearly full disk takes a part, and only the next one raises
-                line = line[self._journal.write(line) :]
+            self._record(checkpoint)
+
+    def keep_waiting(self, number: int, key: str, state: dict[str, Any]) -> None:
+        """Record the relaxation of the run's frame `number`. `key` changes whenever that frame does."""
+        self.waiting[number] = {"number": number, "key": key, "state": state}
+        with self._naming_the_disk():
+            self._record(self.waiting[number])
+
+    def _record(self, entry: dict[str, Any]) -> None:
+        line = json.dumps(entry, default=lambda array: array.tolist()).encode() + b"\n"
+        while line:  # a write to a nearly full disk takes a part, and only the next one raises
+            line = line[self._journal.write(line) :]
+
+    @contextlib.contextmanager
+    def _naming_the_disk(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise OSError(f"cannot write to {self.path.parent}: {error}. Is the disk full?") from error
 
     def _reach(self, progress: Sequence[Any], written: int, mark: Any, skips: Sequence[str]) -> None:
         self.progress, self.written, self._mark = Progress(*progress), written, mark
+        self.waiting = {number: entry for number, entry in self.waiting.items() if number >= self.progress.frames}
         for message in skips:
             self._notify(f"skipped {message}")
 

@@ -37,6 +37,9 @@ class SourceFrame(NamedTuple):
     def __str__(self) -> str:
         return str(self.path) if self.position is None else f"{self.path}, frame {self.position + 1}"
 
+    def identity(self) -> bytes:
+        return f"{self} {self.frame.fingerprint}".encode(errors="backslashreplace")
+
     def atoms(self) -> Atoms:
         """The frame with its labels in their places. Raises ValueError with the reason why it cannot be read."""
         origin = {"source_file": show_bytes(str(self.path)), "source_index": self.position, **self.frame.origin}

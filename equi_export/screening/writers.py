@@ -187,7 +187,7 @@ class _Database(NamedTuple):
             raise OSError(str(error)) from error
 
 
-class _Results(SinglePointCalculator):
+class KnownResults(SinglePointCalculator):
     name = _CALCULATOR_NAME
 
     def check_state(self, atoms: Atoms, tol: float = 0) -> list[str]:
@@ -197,7 +197,7 @@ class _Results(SinglePointCalculator):
 
 def _with_results(atoms: Atoms, results: dict[str, Any]) -> Atoms:
     stored = atoms.copy()
-    stored.calc = _Results(stored, **results)
+    stored.calc = KnownResults(stored, **results)
     return stored
 
 

@@ -1,7 +1,9 @@
 """Refusing an impossible geometry, on which a neighbour search would take for ever or count wrongly."""
 
 import math
+import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from ase.cell import Cell
@@ -13,6 +15,11 @@ MAX_DENSITY = 10.0
 MIN_PERIOD, MAX_COORDINATE = 0.25, 1e7
 # In Å. Along an open direction, a structure counts as this much thicker than the span of its atoms.
 _ATOM_SIZE = 0.6
+
+
+def check_distance(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be a distance of 0 or more, got {value!r}")
 
 
 def volume_of(cell: np.ndarray) -> float:

@@ -10,18 +10,23 @@ import sys
 import types
 
 import ase.db
+import ase.io
 import numpy as np
 import pytest
 import torch
 from ase.calculators.calculator import PropertyNotImplementedError
+from ase.vibrations import Vibrations
 from mace.calculators import MACECalculator, mace_mp
 
 import equi_export
-from equi_export.ase import Calculator, cache
+from equi_export import cli
+from equi_export.ase import Calculator
 from equi_export.compiler.verification.recheck import gives_known_answer
+from equi_export.opening import cache
 from equi_export.potentials.hashing import fingerprint
 from tests.global_state import global_state
 from tests.memory import resident_bytes
+from tests.recipes import recipe_in
 from tests.support import ROOT, assert_matches, run_python, small_mace, snippets, structures, water
 from tests.workloads import perovskite
 
@@ -105,8 +110,9 @@ def test_dispersion_is_maces(options, package, model_file, float64):
     for atoms, names in ((perovskite(1), ["energy", "forces", "stress"]), (water(), ["energy", "forces"])):
         assert_matches(*([one.get_property(name, atoms) for name in names] for one in (ours, theirs)), 1e-9)
     assert abs(ours.get_potential_energy(water()) - Calculator(package).get_potential_energy(water())) > 1e-6
-    with pytest.raises(PropertyNotImplementedError):
-        ours.get_property("energies", water())
+    atoms = perovskite(1)
+    sums = [ours.get_property(name, atoms).sum(0) for name in ("energies", "stresses")]
+    assert_matches(sums, [theirs.get_potential_energy(atoms), theirs.get_stress(atoms)], 1e-9)
     moved = [water(), water()]
     moved[0].positions[1, 2] -= 1e-4
     moved[1].positions[1, 2] += 1e-4
@@ -129,7 +135,13 @@ def test_dispersion_is_maces(options, package, model_file, float64):
         ({"external_field": np.ones(3)}, "only external_field=None"),
         ({"dispersoin": True}, "no keyword dispersoin"),
         ({"model_paths": "other.model"}, "needs one package"),
-        ({"dispersion": True, "compute_atomic_stresses": True}, "no stress for each atom"),
+        ({"dispersion": True, "dispersion_xc": "PBE"}, "no D3 parameters for the functional 'PBE'"),
+        ({"dispersion": True, "damping": "dftd2"}, "damping must be one of bj"),
+        ({"vdw_cutoff": 900}, "add dispersion=True"),
+        ({"dispersion": True, "functional_name": "pbe0", "dispersion_xc": "pbe"}, "another name for dispersion_xc"),
+        ({"compute_atomic_virial": True}, "use compute_atomic_stresses=True"),
+        ({"file_type": "torchscript"}, "give a checkpoint"),
+        ({"device": "gpu"}, "the device must be cpu"),
     ],
 )
 def test_a_keyword_that_cannot_be_honoured_is_refused(keywords, message, package):
@@ -239,6 +251,38 @@ def test_a_model_in_memory_is_cached_by_its_content_and_the_options(exports, mac
     for change in (lambda m: setattr(m.radial_embedding, "apply_cutoff", False), lambda m: m.r_max.add_(1e-9)):
         change(model := mace("mp0"))
         assert fingerprint(model) != fingerprint(mace("mp0"))
+
+
+def test_run_opens_a_model_file_through_the_calculators_cache(exports, made, tmp_path):
+    assert cli.main(["run", "mace.model", "structures.xyz", "-o", str(tmp_path / "out.traj")]) == 0
+    assert not exports
+    assert_matches(ase.io.read(tmp_path / "out.traj").get_forces(), Calculator(made).get_forces(perovskite(1)), 1e-6)
+    assert cli.main(["run", "mace.model", "structures.xyz", "-o", "mace.model", "--force"]) == 1
+    flags = ["--no-tabulate", "--head", "Default", "--dtype", "float64"]
+    assert cli.main(["run", "mace.model", "structures.xyz", "-o", str(tmp_path / "out.traj"), *flags]) == 0
+    Calculator("mace.model", tabulate=False, head="Default", default_dtype=torch.float64, device="auto")
+    assert [(one["tabulate"], one["head"], one["dtype"]) for _, one in exports] == [(False, "Default", torch.float64)]
+
+
+def test_a_full_cache_drops_a_dropped_calculators_package_but_not_a_pickled_ones(made, mace, tmp_path, monkeypatch):
+    monkeypatch.setenv("EQUI_EXPORT_CACHE", str(tmp_path))
+    monkeypatch.setenv("EQUI_EXPORT_CACHE_GB", "0")
+    monkeypatch.setattr(equi_export, "export", lambda _, path, **options: made.save(path) or equi_export.load(path))
+    dropped = Calculator(mace("mp0"), elements=["H"]).package.path
+    pickled = pickle.dumps(Calculator(mace("mp0"), elements=["O"]))
+    alive = Calculator(mace("mp0"), elements=["C"])
+    gc.collect()
+    Calculator(mace("mp0"), elements=["Ti"])
+    assert (dropped.exists(), alive.package.path.exists()) == (False, True)
+    assert_matches(pickle.loads(pickled).get_forces(water()), alive.get_forces(water()))
+
+
+def test_the_manuals_recipe_gives_ases_own_vibrations(package, tmp_path):
+    atoms = water()
+    atoms.calc = Calculator(package, dispersion=True)
+    exec(recipe_in("docs/ase.md", "Vibrations"), names := {"atoms": atoms})
+    (theirs := Vibrations(atoms, name=tmp_path / "vib", delta=1e-4)).run()
+    assert_matches(*(np.square(one.get_energies()).real for one in (names["vibrations"], theirs)), 1e-5)
 
 
 def test_a_model_whose_code_has_changed_is_exported_again(exports, mace, package, monkeypatch):

@@ -6,8 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from ase.calculators.mixing import SumCalculator
+from ase.units import Bohr
 from sevenn.calculator import SevenNetCalculator
 from sevenn.util import load_checkpoint, pretrained_name_to_path
+from torch_dftd.torch_dftd3_calculator import TorchDFTD3Calculator
 
 import equi_export
 from equi_export import cli
@@ -37,7 +40,7 @@ def package_file(shared_file):
         assert ours == pytest.approx(5.43, abs=0.06)  # as measured; the PBE functional gives a little more
 
     def by_command(path):
-        assert cli.main(["compile", "7net-l3i5", "-o", str(path)]) == 0
+        assert cli.main(["compile", "7net-l3i5", "-o", str(path), "--outputs", "descriptors"]) == 0
 
     return lambda name: shared_file(f"{name}.pt2", by_example if name == "7net-0" else by_command)
 
@@ -54,6 +57,44 @@ def test_the_package_matches(name, package_file):
         assert_matches(properties(ours, atoms), expected, 2e-5)
         with_far_edges = ours.package(*graph(atoms, manifest["cutoff"] + 1, torch.float32))
         assert_matches(properties_of_outputs(with_far_edges, atoms), expected, 2e-5)
+
+
+def test_descriptors_are_the_features_after_each_layer(package_file):
+    ours, theirs, features = Calculator(package_file("7net-l3i5")), SevenNetCalculator("7net-l3i5", device="cpu"), []
+    for name, module in theirs.model.named_children():
+        if name.endswith("equivariant_gate"):
+            module.register_forward_hook(lambda _, __, data: features.append(data["x"].detach().numpy()))
+    theirs.get_forces(atoms := structures()["triclinic"])
+    assert_matches(ours.get_descriptors(atoms, invariants_only=False), np.hstack(features), 2e-5)
+    assert_matches(ours.get_descriptors(atoms, num_layers=2), np.hstack([x[:, :128] for x in features[:2]]), 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "settings"),
+    [
+        ({}, {"damping": "bj", "cutoff": 9000**0.5 * Bohr, "cnthr": 40 * Bohr}),
+        (
+            {"damping_type": "damp_zero", "functional_name": "PBE0", "vdw_cutoff": 400, "cn_cutoff": 100},
+            {"damping": "zero", "xc": "pbe0", "cutoff": 20 * Bohr, "cnthr": 10 * Bohr},
+        ),
+    ],
+)
+def test_d3_has_the_defaults_and_the_keywords_of_sevennets(keywords, settings, package_file):
+    ours = Calculator(model=package_file("7net-0"), file_type="checkpoint", device="auto", dispersion=True, **keywords)
+    plain, d3 = Calculator(ours.package), TorchDFTD3Calculator(dtype=torch.float64, **settings)
+    theirs = SumCalculator([SevenNetCalculator("7net-0", device="cpu"), d3])
+    for atoms in map(structures().get, ["thin cell", "slab", "ethanol"]):
+        assert_matches(properties(ours, atoms), properties(theirs, atoms), 5e-5)
+        added = ours.get_potential_energy(atoms) - plain.get_potential_energy(atoms)
+        assert added == pytest.approx(d3.get_potential_energy(atoms), rel=5e-5)
+
+
+def test_atomic_stresses_differ_from_sevennets_as_the_manual_says(package_file):
+    atoms, theirs = structures()["triclinic"], SevenNetCalculator("7net-0", device="cpu", compute_atomic_virial=True)
+    expected = theirs.get_property("stresses", atoms)[:, [0, 1, 2, 4, 5, 3]] / -atoms.get_volume()
+    stresses = Calculator(package_file("7net-0")).get_property("stresses", atoms)
+    assert_matches(stresses.sum(0), expected.sum(0), 5e-5)
+    assert np.abs(stresses - expected).max() > 0.01 * np.abs(expected).max()
 
 
 def test_a_modality_is_a_head():

@@ -13,6 +13,7 @@ from ase import Atoms, units
 from ase.md.verlet import VelocityVerlet
 from ase.stress import voigt_6_to_full_3x3_stress
 from sevenn.calculator import SevenNetCalculator
+from torch_dftd.torch_dftd3_calculator import TorchDFTD3Calculator
 from torch_sim.integrators.nve import NVEState
 from torch_sim.neighbors import torch_nl_linked_cell, torchsim_nl, vesin_nl
 
@@ -53,6 +54,12 @@ def test_a_batch_of_crystals_slabs_and_molecules_matches(neighbour_list, package
         )
         if "stress" in one:
             assert_matches(found["stress"][i], voigt_6_to_full_3x3_stress(one["stress"]), 5e-5)
+
+
+def test_d3_is_added_on_the_gpu(package, sevennet):
+    batch, d3 = [perovskite(1), water()], TorchDFTD3Calculator(damping="bj", cutoff=9.0, cnthr=9.0)
+    found = Model(package, neighbor_list_fn=vesin_nl, dispersion=True, dispersion_cutoff=9.0)(state_of(batch))
+    assert_matches(found["forces"], np.vstack([sevennet.get_forces(x) + d3.get_forces(x) for x in batch]), 5e-5)
 
 
 def test_batched_dynamics_follows_ases_with_the_source_model(package, sevennet):

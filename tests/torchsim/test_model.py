@@ -1,6 +1,7 @@
 """torch-sim on the trained 7net-0, against SevenNet's own calculator."""
 
 import copy
+import gzip
 
 import numpy as np
 import pytest
@@ -11,27 +12,30 @@ from ase.build import bulk, graphene
 from ase.filters import UnitCellFilter
 from ase.optimize import BFGS
 from ase.stress import voigt_6_to_full_3x3_stress
+from ase.units import Bohr
 from sevenn.calculator import SevenNetCalculator
+from torch_dftd.torch_dftd3_calculator import TorchDFTD3Calculator
 from torch_sim.models.interface import validate_model_outputs
 from torch_sim.neighbors import torch_nl_linked_cell, torchsim_nl, vesin_nl
 
 import equi_export
-from equi_export import cli
 from equi_export.ase import Calculator
 from equi_export.package.loader import Package
 from equi_export.torchsim import Model
 from tests.recipes import recipe_in
-from tests.support import assert_matches, properties, structures, water
+from tests.support import ROOT, assert_matches, properties, structures, water
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="session")
-def package(shared_file):
-    def by_command(path):
-        assert cli.main(["compile", "7net-0", "-o", str(path)]) == 0
-
-    return equi_export.load(shared_file("7net-0.pt2", by_command))
+def package(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EQUI_EXPORT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        package = Model("7net-0").package
+        patch.setattr(equi_export, "export", None)
+        assert Calculator("7net-0").package.path == package.path
+    return package
 
 
 @pytest.fixture(scope="session")
@@ -81,6 +85,28 @@ def test_a_batch_of_crystals_slabs_and_molecules_matches(neighbour_list, package
             assert not found["stress"][i].any()
 
 
+def test_d3_is_added_to_each_system_with_sevennets_cutoff(package, references):
+    batch = references[0]
+    state, d3 = state_of(batch), TorchDFTD3Calculator(damping="bj", cutoff=9000**0.5 * Bohr, dtype=torch.float64)
+    found, plain = Model(package, dispersion=True)(state), Model(package)(state)
+    for i, atoms in enumerate(batch):
+        if len(atoms) < 10 or not atoms.pbc.all():  # torch-dftd takes long over a crystal
+            expected, own = properties(d3, _in_a_box(atoms)), state.system_idx == i
+            added = {name: found[name] - plain[name] for name in found}
+            assert_matches([added["energy"][i], added["forces"][own]], [expected["energy"], expected["forces"]], 5e-5)
+            if "stress" in expected:
+                assert_matches(added["stress"][i], voigt_6_to_full_3x3_stress(expected["stress"]), 5e-5)
+
+
+def test_a_committee_gives_its_members_mean_and_variance(package, tmp_path):
+    (other := tmp_path / "mace.pt2").write_bytes(gzip.decompress((ROOT / "tests/stored/mace-1.pt2.gz").read_bytes()))
+    state = state_of([water(), structures()["thin cell"]])
+    found, members = Model([package, other])(state), [Model(one)(state) for one in (package, other)]
+    for name in ("energy", "forces", "stress"):
+        first, second = (one[name] for one in members)
+        assert_matches([found[name], found[f"{name}_var"]], [(first + second) / 2, (first - second) ** 2 / 4], 1e-6)
+
+
 def test_a_model_that_is_not_local_sees_one_system_at_a_time(package, monkeypatch):
     state, sizes, call = state_of([water(), structures()["thin cell"]]), [], Package.__call__
     monkeypatch.setattr(Package, "__call__", lambda self, *x: sizes.append(len(x[0])) or call(self, *x))
@@ -109,6 +135,10 @@ def test_no_argument_is_ignored(package):
         Model(package, dtype=torch.float16)
     with pytest.raises(ValueError, match="meta"):
         Model(package, device="meta")
+    with pytest.raises(TypeError, match="without dispersion=True"):
+        Model(package, dispersion_xc="pbe0")
+    with pytest.raises(TypeError, match="no keyword dispersoin_xc"):
+        Model(package, dispersion=True, dispersoin_xc="pbe0")
     with pytest.raises(TypeError, match="charge"):
         Model(package)(state_of([water()]), charge=1)
 

@@ -1,4 +1,4 @@
-"""Packages that the calculator has exported, kept by the model's content and code, the options and the machine."""
+"""Packages that a front has exported, kept by the model's content and code, the options and the machine."""
 
 import contextlib
 import hashlib
@@ -14,8 +14,8 @@ import filelock
 import torch
 
 from equi_export import ledger
-from equi_export.ase.user_code import LIBRARIES, user_code_digest
 from equi_export.kernels.cache import cache_directory, size_limit
+from equi_export.opening.user_code import LIBRARIES, user_code_digest
 from equi_export.package.errors import PackageError
 from equi_export.package.loader import Package, load_potential
 from equi_export.package.machine import requirements
@@ -159,8 +159,9 @@ def _opened(path: Path, device: torch.device | str | None) -> Package | None:
 def _export(model: torch.nn.Module, family: type, path: Path, options: Options, progress: Progress) -> Package:
     from equi_export import export
     from equi_export.potentials.mace import MaceAdapter
+    from equi_export.potentials.sevennet import SevenNetAdapter
 
     given = options._asdict()
     given["dtype"] = options.dtype and getattr(torch, options.dtype)
-    given["outputs"] = [*options.outputs, *["descriptors"] * issubclass(family, MaceAdapter)]
+    given["outputs"] = [*options.outputs, *["descriptors"] * issubclass(family, MaceAdapter | SevenNetAdapter)]
     return export(model, path=path, progress=progress, **given)

@@ -1,0 +1,106 @@
+"""From a package, a model, a file, a name or a committee of those, to packages and their D3."""
+
+import glob
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from equi_export.dispersion.correction import Dispersion
+from equi_export.dispersion.parameters import check_settings, family_defaults
+from equi_export.opening.cache import Options, Progress, cached_package
+from equi_export.package.loader import Package, load_potential
+from equi_export.package.manifest import extra_outputs_of
+from equi_export.potentials.choices import by_atomic_number, check_flags, output_names
+from equi_export.potentials.sources import contents_of
+
+
+class OpenModel(NamedTuple):
+    packages: list[Package]
+    sources: list[Any]  # what each package was opened or exported from
+    keys: dict[str, str]  # the places of the extra inputs, if the source is a calculator that names them
+    dispersion: Dispersion | None
+
+    def identity(self) -> str:
+        """Return what decides the results. A model that is exported again, as on another machine, is still the same."""
+        return " ".join(
+            one.manifest["checksum"]
+            if _is_package(source)
+            else f"{one.manifest['source']['sha256']} {one.manifest['head']} {one.manifest['dtype']}"
+            for one, source in zip(self.packages, self.sources)
+        )
+
+
+def export_options(
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    head: str | None = None,
+    elements: Iterable[int | str] | None = None,
+    outputs: Iterable[str] = (),
+    tabulate: bool | None = None,
+) -> Options:
+    """Check the options, and give each one spelling, so that every front finds the same package in the cache."""
+    check_flags(tabulate=False if tabulate is None else tabulate)
+    name = str(dtype).removeprefix("torch.") if dtype else None
+    if name not in (None, "float32", "float64"):
+        raise ValueError(f"default_dtype must be float32 or float64, got {dtype!r}")
+    try:
+        device = device if device == "auto" else torch.device(device) if device else None
+    except RuntimeError:
+        raise ValueError(f"the device must be cpu, cuda, cuda:N or auto, got {device!r}") from None
+    numbers = None if elements is None else sorted(by_atomic_number(elements))
+    return Options(device, name, head, numbers, output_names(outputs), None if tabulate is None else bool(tabulate))
+
+
+def open_model(source: Any, options: Options, dispersion: Mapping[str, Any] | None, progress: Progress) -> OpenModel:
+    """`dispersion` has those settings of D3 that the user gave, or is None for a model without it."""
+    check_flags(progress=progress is None or callable(progress) or progress)
+    if dispersion is not None:
+        check_settings(dispersion)
+    keys: dict[str, str] = {}
+    if (contents := contents_of(source, options.head)) is not None:
+        source, keys, options = contents.models, contents.keys, options._replace(head=contents.head)
+    given = source if isinstance(source, list | tuple) else [source]
+    if not (sources := [member for one in given for member in _members(one)]):
+        raise ValueError("the list of models is empty")
+    packages = [_package(one, options, progress) for one in sources]
+    if dispersion is None:
+        return OpenModel(packages, sources, keys, None)
+    settings = {**family_defaults([one.manifest for one in packages]), **dispersion}
+    dtype = getattr(torch, max(one.manifest["dtype"] for one in packages))
+    return OpenModel(packages, sources, keys, Dispersion(settings, packages[0].device, dtype))
+
+
+def _members(source: Any) -> list[Any]:
+    if isinstance(source, str) and glob.escape(source) != source and not os.path.exists(source):
+        if not (names := sorted(glob.glob(os.path.expanduser(source)))):
+            raise FileNotFoundError(f"no file matches {source}")
+        return list(map(Path, names))
+    return [Path(source).expanduser() if isinstance(source, str | os.PathLike) else source]
+
+
+def _is_package(source: Any) -> bool:
+    return isinstance(source, Package) or (isinstance(source, Path) and source.suffix == ".pt2")
+
+
+def _package(source: Any, options: Options, progress: Progress) -> Package:
+    if options.device == "auto":  # a package runs only on the kind of device that it was built for
+        options = options._replace(device="cuda" if torch.cuda.is_available() and not _is_package(source) else None)
+    if not _is_package(source):
+        return cached_package(source, options, progress)
+    package = load_potential(source, options.device)
+    manifest = package.manifest
+    built = {"head": manifest["head"], "dtype": manifest["dtype"], "tabulate": bool(manifest["tables"])}
+    for name, value in built.items():
+        if (wanted := getattr(options, name)) not in (None, value):
+            raise ValueError(
+                f"{package.path} was exported with {name}={value!r}, not {wanted!r}. Give the model itself"
+            )
+    has_elements = set(options.elements or ()) <= set(manifest["elements"])
+    if not has_elements or not set(options.outputs) <= set(extra_outputs_of(manifest)):
+        raise ValueError(
+            f"{package.path} was exported without some of these elements or outputs. Give the model itself"
+        )
+    return package
