@@ -19,8 +19,8 @@ from equi_export.kernels.triton.source import missing_triton
 from equi_export.package.elements import symbols_of
 from equi_export.structures.evaluation import results_of
 
-# In Bohr. In a larger cell, float32 would round a position by more than 1e-5 Å.
-_LARGEST_FLOAT32_CELL = 512
+# In Bohr. In a larger cell, the rounding of positions to float32 would show in the forces.
+_LARGEST_FLOAT32_CELL = 256
 
 
 class Dispersion:

@@ -58,3 +58,13 @@ def test_a_flag_that_cannot_be_honoured_is_refused(flags, message, run_text, tmp
 def test_a_run_does_not_resume_with_other_physics(flag, run_text):
     assert "--resume goes on" in run_text("in.xyz", WATER + WATER.replace("O ", "Qq "))
     assert f"begun with another setting of {flag}" in run_text("in.xyz", WATER * 2, "--resume", flag)
+
+
+def test_a_run_resumes_with_its_model_exported_again_but_not_with_other_weights(run_text, package, monkeypatch):
+    monkeypatch.setattr("equi_export.opening.model.cached_package", lambda *_: package)
+    assert "--resume goes on" in run_text("in.xyz", WATER + WATER.replace("O ", "Qq "), package="mace.model")
+    with monkeypatch.context() as patch:
+        patch.setitem(package.manifest["source"], "sha256", "other")
+        assert "another package" in run_text("in.xyz", WATER * 2, "--resume", package="mace.model")
+    monkeypatch.setitem(package.manifest, "checksum", "other")
+    assert len(run_text("in.xyz", WATER * 2, "--resume", package="mace.model")) == 2
