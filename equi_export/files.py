@@ -1,6 +1,7 @@
-"""Writing a file so that its readers see all of it or none."""
+"""Writing a file so that its readers see all of it or none, and hashing our own."""
 
 import contextlib
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -18,3 +19,9 @@ def replacing(path: Path) -> Iterator[Path]:
         os.replace(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def source_digest() -> str:
+    """Return a hash of this package's source files. A version would not do: people edit their clone."""
+    ours = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".h", ".cpp"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in ours)).hexdigest()

@@ -1,5 +1,7 @@
 """Running a package in a process of its own, where a fault in its compiled code cannot end the caller's."""
 
+import contextlib
+import json
 import os
 import re
 import signal
@@ -22,38 +24,56 @@ class RunFailure(RuntimeError):
     """The message completes "the package ..."."""
 
 
-def run_isolated(path: Path, device: torch.device, calls: Sequence[list[Tensor]]) -> list[list[Tensor]]:
-    """Return the flat outputs of the package for each list of flat inputs.
+class Child:
+    """A process that runs one package. It starts at once, so that it imports torch while the caller works."""
 
-    A GPU in exclusive-process mode admits no second process. There the package has to run in this one.
-    """
-    with tempfile.TemporaryDirectory(prefix="equi_export-") as folder:
-        exchange = Path(folder, "tensors.pt")
-        torch.save(list(calls), exchange)
+    def __enter__(self) -> "Child":
+        with contextlib.ExitStack() as stack:
+            self.folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="equi_export-"))
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", __name__],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                cwd=self.folder,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                text=True,
+                errors="replace",
+            )
+            stack.enter_context(self.process)
+            stack.callback(self.process.kill)
+            self._endings = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._endings.close()
+
+    def run(self, path: Path, device: torch.device, calls: Sequence[list[Tensor]]) -> list[list[Tensor]]:
+        """Return the flat outputs of the package for each list of flat inputs.
+
+        A GPU in exclusive-process mode admits no second process. There the package has to run in this one.
+        """
+        torch.save(list(calls), exchange := Path(self.folder, "tensors.pt"))
         index = -1 if device.type != "cuda" else torch.cuda.current_device() if device.index is None else device.index
-        settings = (path, exchange, index, torch.get_num_threads())
-        done = subprocess.run(
-            [sys.executable, "-m", __name__, *map(str, settings)],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            check=False,
+        _, errors = self.process.communicate(
+            json.dumps([str(path), str(exchange), index, torch.get_num_threads()]) + "\n"
         )
-        if done.returncode == _GPU_IS_TAKEN:
+        if (status := self.process.returncode) == _GPU_IS_TAKEN:
             try:
                 with on_device(device):
                     return _run(str(path), index, calls)
             except (RuntimeError, AssertionError) as error:
                 raise RunFailure(f"failed: {_cause(str(error))}") from None
-        cause = _cause(done.stderr)
-        if done.returncode < 0:
-            raise RunFailure(f"crashed ({signal.strsignal(-done.returncode)}). {cause}".strip())
-        if done.returncode:
-            raise RunFailure(f"failed: {cause}")
+        if status < 0:
+            raise RunFailure(f"crashed ({signal.strsignal(-status)}). {_cause(errors)}".strip())
+        if status:
+            raise RunFailure(f"failed: {_cause(errors)}")
         return torch.load(exchange, weights_only=True)
+
+
+def run_isolated(path: Path, device: torch.device, calls: Sequence[list[Tensor]]) -> list[list[Tensor]]:
+    with Child() as child:
+        return child.run(path, device, calls)
 
 
 def _cause(text: str) -> str:
@@ -69,9 +89,9 @@ def _run(path: str, device_index: int, calls: Sequence[list[Tensor]]) -> list[li
     return results
 
 
-def _serve(path: str, exchange: str, device_index: str, threads: str) -> None:
-    torch.set_num_threads(int(threads))
-    if (index := int(device_index)) >= 0:
+def _serve(path: str, exchange: str, index: int, threads: int) -> None:
+    torch.set_num_threads(threads)
+    if index >= 0:
         try:
             torch.cuda.set_device(index)
             torch.empty(1, device="cuda")
@@ -84,4 +104,4 @@ def _serve(path: str, exchange: str, device_index: str, threads: str) -> None:
 
 
 if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+    _serve(*json.loads(input()))  # a line, and not all of stdin, which a forked copy of the parent may hold open

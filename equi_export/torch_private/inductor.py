@@ -1,7 +1,10 @@
 """What an export needs of Inductor, all of which is under a private name."""
 
 import contextlib
+import functools
 import logging
+import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +19,7 @@ from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.virtualized import V
+from torch.export import ExportedProgram
 from torch.export.exported_program import _override_composite_implicit_decomp
 
 from equi_export.torch_private.tracing import Op, before_each_call, overloads_of
@@ -36,9 +40,41 @@ def probing_the_compiler() -> Iterator[None]:
         yield
 
 
-def before_linking(library: str, action: Callable[[], object]) -> contextlib.AbstractContextManager[Any]:
-    """Within the block, call `action` whenever Inductor is about to link with `library`. It has no hook for that."""
-    return before_each_call(CppBuilder, "build", lambda one: f"-l{library}" in one.get_command_line() and action())
+def compile_in(folder: Path, program: ExportedProgram, options: dict[str, Any], for_gpu: bool) -> Path:
+    """Return AOTInductor's archive. It would leave all its files in its cache, where nothing reads or removes them."""
+    # It writes a GPU kernel's binary once in a process, and packs that same file whenever the kernel comes again.
+    output = Path(tempfile.mkdtemp(dir=_folder_of_process(os.getpid()).name if for_gpu else folder))
+    try:
+        with config.patch({"aot_inductor.output_path": str(output)}):  # it refuses this one among the `options`
+            return Path(aoti_compile_and_package(program, package_path=f"{folder}/blank.pt2", inductor_configs=options))
+    finally:
+        for file in [*output.rglob("*.wrapper*"), *output.rglob("*.weights.*")]:
+            file.unlink(missing_ok=True)
+
+
+@functools.cache
+def _folder_of_process(_pid: int) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="equi_export-")
+
+
+@contextlib.contextmanager
+def compiling_side_by_side(before_link: Callable[[], object]) -> Iterator[None]:
+    """Within the block, AOTInductor compiles its wrapper while it compiles its kernels. It has no hooks for this."""
+    build, wrappers = CppBuilder.build, []
+
+    def build_or_start(builder: CppBuilder) -> None:
+        target = builder.get_target_file_path()
+        if target.endswith(".wrapper.o"):
+            wrappers.append(pool.submit(build, builder))
+            return
+        if target.endswith(".so"):
+            for wrapper in wrappers:
+                wrapper.result()
+            before_link()
+        build(builder)
+
+    with ThreadPoolExecutor(1) as pool, mock.patch.object(CppBuilder, "build", build_or_start):
+        yield
 
 
 def avoiding_spills() -> contextlib.AbstractContextManager[Any]:

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor, fx
 
 from equi_export.compiler.inductor.assumptions import LARGEST_GPU_SIZE, margin, unproven_assumptions
+from equi_export.compiler.inductor.blanks import Blanks
 from equi_export.compiler.inductor.cpu_arch import inductor_options
-from equi_export.compiler.inductor.native import NativeCode, accept
+from equi_export.compiler.inductor.native import CPP_KERNELS, LIBRARY, NativeCode, accept
+from equi_export.compiler.inductor.reuse import Compiled, compiled_once
 from equi_export.compiler.log import Log, warn
 from equi_export.compiler.subject import Subject
 from equi_export.compiler.tracing.rewrites import graph_modules
@@ -84,22 +86,35 @@ def _entry_for(traced: Traced, signature: Signature, assumptions: Sequence[sympy
 def build(traced: Traced, subject: Subject, folder: Path) -> tuple[Path, Traced]:
     """Return the archive, which lies in `folder`, and `traced` with the sizes that it takes."""
     options = subject.options
-    options.log.stage("compiling the package")
     if options.log.folder:
         _dump_kernels(traced.graph, options.log)
-    native = NativeCode(traced.graph, subject.device.type, options.cpu_arch, subject.kind == "potential")
+    if subject.device.type == "cuda":
+        traced = _within_gpu_sizes(traced)
     try:
+        native = NativeCode(traced.graph, subject.device.type, options.cpu_arch, subject.kind == "potential")
+        blanks = Blanks(traced.graph)
+        compile_graph = functools.partial(_compile_with_checks, traced, subject.signature, native, blanks, folder)
         with inductor.quiet_about_fallbacks() if options.fallback_ops else contextlib.nullcontext():
-            return _compile_with_checks(traced, subject.signature, native, folder)
+            compiled = compiled_once(compile_graph, traced, subject, blanks, native.digest)
     except CompilerError as error:
         raise ExportError(str(error)) from error
+    _warn_of_size_limits(traced, compiled.assumptions)
+    blanks.fill(compiled.template, archive := folder / "compiled.pt2")
+    return archive, traced._replace(assumptions=[*traced.assumptions, *compiled.assumptions])
+
+
+def _within_gpu_sizes(traced: Traced) -> Traced:
+    bounds = {
+        size: (low, min(high or LARGEST_GPU_SIZE, LARGEST_GPU_SIZE)) for size, (low, high) in traced.bounds.items()
+    }
+    return traced._replace(bounds=bounds)  # type: ignore[arg-type]
 
 
 def _dump_kernels(module: fx.GraphModule, log: Log) -> None:
     ours, sources = torch.ops.equi_export, {}
     node: Any
     for node in (node for one in graph_modules(module) for node in one.graph.nodes):
-        if node.target is ours.cpp_polynomial.default:
+        if node.target in CPP_KERNELS:
             problem = problem_of(node.args[0], node.args[1], node.meta["val"][0].dtype)
             sources[f"{symbol(problem)}.cpp"] = render(problem)
         elif node.target is ours.triton_polynomial.default:
@@ -110,30 +125,30 @@ def _dump_kernels(module: fx.GraphModule, log: Log) -> None:
         log.dump(name, source)
 
 
-def _compile_with_checks(traced: Traced, signature: Signature, native: NativeCode, folder: Path) -> tuple[Path, Traced]:
-    if native.device_type == "cuda":
-        bounds = {
-            size: (low, min(high or LARGEST_GPU_SIZE, LARGEST_GPU_SIZE)) for size, (low, high) in traced.bounds.items()
-        }
-        traced = traced._replace(bounds=bounds)  # type: ignore[arg-type]
+def _compile_with_checks(
+    traced: Traced, signature: Signature, native: NativeCode, blanks: Blanks, folder: Path
+) -> Compiled:
     of_tracer = list(traced.assumptions)
     archive, found = _compile(traced, signature, of_tracer, native, folder)
-    if of_tracer:
-        sizes = _in_words(traced, of_tracer)
-        warn(f"traced the model's ops for sizes with {sizes}, as the example has, and the package refuses others.")
     of_inductor = [one for one in found if one not in of_tracer]
-    assumptions = of_tracer + of_inductor
     if of_inductor:  # they are known only now, so the checks for them take a second compile
-        archive, again = _compile(traced, signature, assumptions, native, folder)
-        if not set(again) <= set(assumptions):
+        archive, again = _compile(traced, signature, of_tracer + of_inductor, native, folder)
+        if not set(again) <= set(of_tracer + of_inductor):
             raise ExportError(
                 f"Inductor assumed {_in_words(traced, again)} of the sizes, and other things the time before"
             )
+    return Compiled(blanks.template_of(archive), of_inductor)
+
+
+def _warn_of_size_limits(traced: Traced, of_inductor: Sequence[sympy.Basic]) -> None:
+    if traced.assumptions:
+        sizes = _in_words(traced, traced.assumptions)
+        warn(f"traced the model's ops for sizes with {sizes}, as the example has, and the package refuses others.")
+    if of_inductor:
         warn(
             f"found that Inductor compiled this model for sizes with {_in_words(traced, of_inductor)}, as the example "
             "has, and the package refuses others. Naming the op that needs that in `fallback_ops` lifts it."
         )
-    return archive, traced._replace(assumptions=assumptions)
 
 
 def _in_words(traced: Traced, conditions: Sequence[sympy.Basic]) -> str:
@@ -156,21 +171,21 @@ def _compile(
 
     dynamic = dict(zip(names, pytree.tree_map(axes, [*args, *kwargs.values()])))
     on_link_path = on_search_path("LIBRARY_PATH", [folder])  # Inductor takes library names, but no folders for them
-    with torch.no_grad(), on_link_path, native.building(folder) as library, warnings.catch_warnings():
+    with torch.no_grad(), on_link_path, native.building(folder), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of it
         program = torch.export.export(entry, args, kwargs, dynamic_shapes=dynamic)
         # Tuning on made-up data could favour a configuration that spills registers.
         with inductor.avoiding_spills() if native.is_potential else contextlib.nullcontext():
-            archive = inductor.aoti_compile_and_package(
-                program, package_path=str(folder / "compiled.pt2"), inductor_configs=_options(native, library, folder)
-            )
-    return Path(archive), unproven_assumptions(program, traced.shapes, traced.bounds)
+            archive = inductor.compile_in(folder, program, _options(native, folder), native.device_type == "cuda")
+    return archive, unproven_assumptions(program, traced.shapes, traced.bounds)
 
 
-def _options(native: NativeCode, library: str, folder: Path) -> dict[str, Any]:
+def _options(native: NativeCode, folder: Path) -> dict[str, Any]:
     options = {
         "aot_inductor.custom_ops_to_c_shims": native.declarations,
-        "aot_inductor.custom_op_libs": [library],
+        "aot_inductor.custom_op_libs": [LIBRARY],
+        # Freezing would compute with the constants, which are blanks.
+        "freezing": False,
         # Otherwise the thread count of this process is compiled in.
         "cpp.dynamic_threads": True,
         # Planning for one thread, Inductor leaves serial code unguarded in parallel regions, where it races.

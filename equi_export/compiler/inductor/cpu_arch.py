@@ -34,4 +34,5 @@ def inductor_options(arch: str, folder: Path) -> dict[str, Any]:
     wrapper = folder / Path(compiler_command()[0]).name
     wrapper.write_text(f'#!/bin/sh\nexec {shlex.join(compiler_command())} "$@" -march={arch}\n')
     wrapper.chmod(0o700)
-    return {**options, "cpp.cxx": (None, str(wrapper))}
+    # Each export has its own wrapper, and would get its own precompiled headers.
+    return {**options, "cpp.cxx": (None, str(wrapper)), "aot_inductor.precompile_headers": False}

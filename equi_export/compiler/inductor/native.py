@@ -20,32 +20,35 @@ from torch import Tensor, fx
 from torch.utils.cpp_extension import include_paths
 
 from equi_export.compiler.tracing.rewrites import graph_modules
-from equi_export.kernels import block_product, distinct, exchange  # noqa: F401  they define some of the ops below
+from equi_export.kernels import block_product, distinct, exchange, ops, tiles  # noqa: F401  they define some of the ops below
 from equi_export.kernels.call import Call
 from equi_export.kernels.cpp.compiler import compile_object, link_archive, object_key
 from equi_export.kernels.cpp.render import RUNTIME_SOURCES, read_sources, render, symbol
 from equi_export.kernels.problems import problem_of
 from equi_export.kernels.schedule import Problem
 from equi_export.torch_private.core import ASSERT_OP
-from equi_export.torch_private.inductor import STORE_OP, before_linking, never_reuse_result
+from equi_export.torch_private.inductor import STORE_OP, compiling_side_by_side, never_reuse_result
 from equi_export.torch_private.tracing import written_alike
 
-_LIBRARY = torch.library.Library("equi_export_linked", "DEF")
+# Inductor keeps 300 MB of precompiled headers for each command line, and this name is part of that. So it never varies.
+LIBRARY = "equi_export_kernels"
+_OP_LIBRARY = torch.library.Library("equi_export_linked", "DEF")
 _OPS = torch.ops.equi_export_linked
 
-_LIBRARY.define(
+_OP_LIBRARY.define(
     "equi_accept(Tensor input, SymInt[] sizes, SymInt[] unhosted_sizes, int[] lower, int[] upper, ScalarType dtype,"
     " str name, str dtype_name, SymInt margin, str assumptions) -> Tensor"
 )
-_LIBRARY.define("equi_require(Tensor held, str message) -> Tensor")
-_LIBRARY.define("equi_hand_over(Tensor result) -> Tensor")
-_LIBRARY.impl("equi_hand_over", lambda result: result.new_empty(result.shape), "Meta")
-_LIBRARY.impl("equi_accept", lambda input, sizes, *_: input.new_empty(sizes), "Meta")
-_LIBRARY.impl("equi_require", lambda held, _: torch.empty_like(held), "Meta")
+_OP_LIBRARY.define("equi_require(Tensor held, str message) -> Tensor")
+_OP_LIBRARY.define("equi_hand_over(Tensor result) -> Tensor")
+_OP_LIBRARY.impl("equi_hand_over", lambda result: result.new_empty(result.shape), "Meta")
+_OP_LIBRARY.impl("equi_accept", lambda input, sizes, *_: input.new_empty(sizes), "Meta")
+_OP_LIBRARY.impl("equi_require", lambda held, _: torch.empty_like(held), "Meta")
 never_reuse_result(_OPS.equi_accept.default)  # it may be the caller's own memory
 _EXCHANGE = torch.ops.equi_export.exchange_rows.default
-never_reuse_result(_EXCHANGE)  # on a GPU with no host, it is the operand's memory
+never_reuse_result(_EXCHANGE)  # with no host, it is the operand's memory
 
+CPP_KERNELS = (torch.ops.equi_export.cpp_polynomial.default, torch.ops.equi_export.cpp_polynomial_in_tiles.default)
 _IN, _OUT, _LIST, _TEXT = "AtenTensorHandle", "AtenTensorHandle*", "const int64_t*, int64_t", "const char*"
 # The ops that shims.cpp defines, with their C parameters.
 _SHIMS = {
@@ -112,7 +115,7 @@ class NativeCode:
         for graph_module in graph_modules(module):
             graph = graph_module.graph
             _store_operands_once(graph)
-            for node in graph.find_nodes(op="call_function", target=torch.ops.equi_export.cpp_polynomial.default):
+            for node in [node for node in graph.nodes if node.target in CPP_KERNELS]:
                 self._link_kernel(node)
             for node in graph.find_nodes(op="call_function", target=ASSERT_OP):
                 node.update_arg(1, _harmless(str(node.args[1])))
@@ -122,11 +125,14 @@ class NativeCode:
             graph_module.recompile()
 
     def _link_kernel(self, node: fx.Node) -> None:
-        name, call = str(node.args[0]), Call(*node.args[1:])  # type: ignore[arg-type]
+        arguments: Any = node.args
+        name, call = arguments[0], Call(*arguments[1:6])
+        tiled, product, _ = arguments[6:] or (None, (), None)
         problem = problem_of(name, call.addressing, node.meta["val"][0].dtype)
-        op = self._declare(problem, len(call.indices))
+        sizes = [int(y.shape[1]) for y in node.meta["val"]]
+        op = self._declare(problem, len(call.indices), tiled, sizes)
         with node.graph.inserting_before(node):
-            linked = node.graph.call_function(op, (*call.inputs, *call.indices, call.rows, *call.output_rows))
+            linked = node.graph.call_function(op, (*call.inputs, *call.indices, *product, call.rows, *call.output_rows))
         if len(call.output_rows) > 1:
             node.replace_all_uses_with(linked)
         else:
@@ -136,32 +142,33 @@ class NativeCode:
                 node.graph.erase_node(item)
         node.graph.erase_node(node)
 
-    def _declare(self, problem: Problem, num_indices: int) -> Any:
-        """One op for each kernel, since a shim cannot return a list."""
-        kernel, sizes = symbol(problem), problem.polynomial.output_sizes
-        name = f"call_{kernel}_{num_indices}"
+    def _declare(self, problem: Problem, num_indices: int, tiled: int | None, sizes: list[int]) -> Any:
+        """One op for each kernel, since a shim cannot return a list. `tiled` is the operand of a `Tiling`."""
+        kernel, product = symbol(problem), [] if tiled is None else ["classes", "weights", "plan"]
+        name = "_".join(map(str, ["call", kernel, num_indices, *([tiled, *sizes] if product else [])]))
         inputs = [f"x{i}" for i in range(len(problem.polynomial.input_sizes))]
         indices = [f"index{i}" for i in range(num_indices)]
         counts, outputs = ([f"{stem}{i}" for i in range(len(sizes))] for stem in ("rows", "y"))
         if not hasattr(_OPS, name):
-            schema = [*(f"Tensor {x}" for x in inputs + indices), *(f"SymInt {n}" for n in ["rows", *counts])]
-            _LIBRARY.define(f"{name}({', '.join(schema)}) -> ({', '.join(['Tensor'] * len(sizes))})")
+            schema = [*(f"Tensor {x}" for x in inputs + indices + product), *(f"SymInt {n}" for n in ["rows", *counts])]
+            _OP_LIBRARY.define(f"{name}({', '.join(schema)}) -> ({', '.join(['Tensor'] * len(sizes))})")
 
             def shapes(first: Tensor, *rest: Any) -> Any:
                 empty = tuple(first.new_empty(shape) for shape in zip(rest[-len(sizes) :], sizes))
                 return empty if len(empty) > 1 else empty[0]
 
-            torch.library.register_fake(f"equi_export_linked::{name}", shapes, lib=_LIBRARY)
+            torch.library.register_fake(f"equi_export_linked::{name}", shapes, lib=_OP_LIBRARY)
         op = getattr(_OPS, name).default
         if op not in self.declarations:
             parameters = [
-                *(f"AtenTensorHandle {x}" for x in inputs + indices),
+                *(f"AtenTensorHandle {x}" for x in inputs + indices + product),
                 *(f"int64_t {n}" for n in ["rows", *counts]),
                 *(f"AtenTensorHandle* {y}" for y in outputs),
             ]
             declaration = f"AOTITorchError aoti_torch_cpu_{name}({', '.join(parameters)})"
             lists = ["{" + ", ".join(names) + "}" for names in (inputs, indices, counts, outputs)]
-            arguments = ", ".join([kernel, *lists[:2], "rows", *lists[2:]])
+            tiling = [f"{{{tiled}, {', '.join(product)}}}"] if product else []
+            arguments = ", ".join([kernel, *lists[:2], "rows", *lists[2:], *tiling])
             self.declarations[op], self.problems[kernel] = [declaration], problem
             self._entry_points += [
                 f'extern "C" const equi_export::Kernel {kernel};',
@@ -169,19 +176,22 @@ class NativeCode:
             ]
         return op
 
+    @property
+    def digest(self) -> str:
+        """Covers the library's source, the compiler and the CPU that it compiles for."""
+        keys = " ".join(object_key(source, flags, self.arch) for source, flags in self._sources_and_flags)
+        return hashlib.sha256(keys.encode()).hexdigest()
+
     @contextlib.contextmanager
-    def building(self, folder: Path) -> Iterator[str]:
-        """Give the name of a static library in `folder`. It is built while Inductor works, which takes one core."""
-        jobs = self._sources_and_flags()
-        # Inductor's own cache knows the library by its name alone.
-        keys = " ".join(object_key(source, flags, self.arch) for source, flags in jobs)
-        name = "equi_export_" + hashlib.sha256(keys.encode()).hexdigest()[:16]
+    def building(self, folder: Path) -> Iterator[None]:
+        """Put the static `LIBRARY` in `folder`. It is built while Inductor works, which takes one core."""
+        archive = folder / f"lib{LIBRARY}.a"
         with ThreadPoolExecutor(max(1, torch.get_num_threads() - 1)) as pool:
-            objects = [pool.submit(compile_object, source, flags, self.arch) for source, flags in jobs]
-            library = pool.submit(lambda: link_archive([one.result() for one in objects], folder / f"lib{name}.a"))
+            objects = [pool.submit(compile_object, *job, self.arch) for job in self._sources_and_flags]
+            library = pool.submit(lambda: link_archive([one.result() for one in objects], archive))
             try:
-                with before_linking(name, lambda: wait([library])):
-                    yield name
+                with compiling_side_by_side(before_link=lambda: wait([library])):
+                    yield
             except KeyboardInterrupt:
                 pool.shutdown(cancel_futures=True)
                 raise
@@ -190,6 +200,7 @@ class NativeCode:
                 raise
             library.result()
 
+    @functools.cached_property
     def _sources_and_flags(self) -> list[tuple[str, list[str]]]:
         header, host, arena, shims = (
             resources.files("equi_export.aoti").joinpath(name).read_text("utf-8")
@@ -225,7 +236,7 @@ def _copy_loop_operands(graph: fx.Graph) -> None:
 def _store_operands_once(graph: fx.Graph) -> None:
     """Inductor would compute and store an operand again for each of our kernels that reads it."""
     ours = torch.ops.equi_export
-    kernels = [op.default for op in (ours.cpp_polynomial, ours.triton_polynomial, ours.triton_multiply_blocks)]
+    kernels = [*CPP_KERNELS, ours.triton_polynomial.default, ours.triton_multiply_blocks.default]
     for node in list(graph.nodes):
         value = node.meta.get("val")
         readers = [user for user in node.users if user.target in kernels]

@@ -12,6 +12,7 @@ from equi_export.torch_private.core import pytree
 from equi_export.torch_private.tracing import OpOverload, schema_of
 
 aten = torch.ops.aten
+_CONTROL_FLOW = {torch.ops.higher_order.cond, torch.ops.higher_order.while_loop}
 
 
 def simplify(module: fx.GraphModule) -> None:
@@ -30,6 +31,13 @@ def simplify(module: fx.GraphModule) -> None:
 def graph_modules(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     """The graph, and those of its branches and loop bodies."""
     return (one for one in list(module.modules()) if isinstance(one, fx.GraphModule))
+
+
+def calls_ops_of_the_user(module: fx.GraphModule) -> bool:
+    """Whether the graph has an op, or a Triton kernel, that is neither torch's own nor ours."""
+    ops = {node.target for one in graph_modules(module) for node in one.graph.nodes} - _CONTROL_FLOW
+    namespaces = {op.namespace for op in ops if hasattr(op, "namespace")}
+    return any(name not in ("aten", "prims") and not name.startswith("equi_export") for name in namespaces)
 
 
 def _refuse_mutation(module: fx.GraphModule) -> None:
@@ -74,7 +82,7 @@ def _inline_fixed_sizes(module: fx.GraphModule) -> None:
     """Write fixed sizes into branches and loop bodies, because Inductor cannot pass them a plain int."""
     node: Any
     for node in module.graph.nodes:
-        if node.target not in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop):
+        if node.target not in _CONTROL_FLOW:
             continue
         operands = node.args[3]
         bodies = node.args[1:3] if node.target is torch.ops.higher_order.cond else node.args[:2]
@@ -135,6 +143,15 @@ def drop_unused(module: fx.GraphModule) -> None:
     own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False, remove_duplicate=False)]
     for name in dict(own).keys() - used:
         delattr(module, name)
+
+
+def read_sizes_from_inputs(module: fx.GraphModule) -> None:
+    """A size that is read from a result would keep a pass from replacing that result."""
+    graph, inputs = module.graph, module.graph.find_nodes(op="placeholder")
+    axes = {str(size): (x, axis) for x in reversed(inputs) for axis, size in enumerate(x.meta["val"].shape)}
+    for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
+        node.args = axes.get(str(node.meta["val"]), node.args)
+    module.recompile()
 
 
 def pin_default_dtype(module: fx.GraphModule) -> None:

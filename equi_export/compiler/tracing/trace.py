@@ -17,8 +17,9 @@ from torch import Tensor
 
 from equi_export.compiler.tracing.conditions import settle_conditions
 from equi_export.compiler.tracing.diagnosis import LocatingShapeEnv, check_frozen_axes, explaining_failures
+from equi_export.compiler.tracing.mutations import remove_plain_mutations
 from equi_export.compiler.tracing.proof import Bounds, is_proved
-from equi_export.compiler.tracing.rewrites import pin_default_dtype, spell_out_view_copies
+from equi_export.compiler.tracing.rewrites import pin_default_dtype, read_sizes_from_inputs, spell_out_view_copies
 from equi_export.compiler.tracing.signature import Axis, Signature
 from equi_export.torch_private.core import pytree
 from equi_export.torch_private.tracing import FakeTensorMode, ShapeEnv, make_fx, new_size
@@ -157,9 +158,25 @@ def _trace(
 
     pin_default_dtype(graph)
     with torch.no_grad(), mode:
-        graph = make_fx(torch.func.functionalize(graph), tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
+        # A second trace takes as long as the first. It also writes the sizes that the first has fixed as numbers.
+        if shapes != symbols or not remove_plain_mutations(graph):
+            functional = torch.func.functionalize(graph)
+            graph = make_fx(functional, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
+    read_sizes_from_inputs(graph)
     spell_out_view_copies(graph)
     return Traced(graph, results[0], shapes, hints, bounds, labels, assumptions)
+
+
+def trace_again(module: torch.fx.GraphModule, mode: FakeTensorMode) -> None:
+    """Replace the graph's calls of Python functions with the ops that those run."""
+    module.recompile()
+    fakes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    with torch.no_grad(), mode:
+        traced = make_fx(module, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
+    for node in traced.graph.find_nodes(op="get_attr"):
+        value = getattr(traced, node.target)
+        module.register_buffer(node.target, value) if isinstance(value, Tensor) else setattr(module, node.target, value)
+    module.graph = traced.graph
 
 
 def _as_tensor(output: Any) -> Tensor:

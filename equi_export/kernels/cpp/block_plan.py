@@ -1,12 +1,11 @@
 """A block matrix as blocks.cpp reads it: a plan of strided steps, and weights packed in panels."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from equi_export.kernels.block_matrix import BlockMatrix
+from equi_export.kernels.block_matrix import BlockMatrix, DistinctPanels
 
 # A step's weights stay in the cache while a batch of rows passes over them.
 _STEP_COLUMNS = 256
@@ -24,26 +23,31 @@ def _runs(columns: Sequence[int]) -> Iterator[tuple[slice, int, int]]:
         begin = end
 
 
+def _taken(values: Tensor, axis: int, positions: Tensor) -> Tensor:
+    """`index_select`, without a copy where the positions are adjacent."""
+    is_adjacent = torch.equal(positions, positions[0] + torch.arange(len(positions)))
+    return (
+        values.narrow(axis, int(positions[0]), len(positions)) if is_adjacent else values.index_select(axis, positions)
+    )
+
+
 def pack(matrix: BlockMatrix, dtype: torch.dtype, vector_bytes: int) -> tuple[Tensor, Tensor]:
     """The packed weights and the plan. Equal blocks, such as the components of an irrep, share their weights."""
     panel = 2 * vector_bytes // dtype.itemsize
-    packed: dict[bytes, tuple[int, Tensor]] = {}
-    steps, size = [], 0
+    packed: list[Tensor] = []
+    distinct, offsets, steps = DistinctPanels(), [0], []
     for block in matrix.blocks:
         (reads, by_read), (writes, by_write) = block.reads.sort(), block.writes.sort()
-        values = block.values.to(dtype)[:, by_read][:, :, by_write]
         for columns, write, write_stride in _runs(writes.tolist()):
             for rows, read, read_stride in _runs(reads.tolist()):
-                part = values[:, rows, columns]
+                part = _taken(_taken(block.values, 1, by_read[rows]), 2, by_write[columns])
                 classes, depth, width = part.shape
-                panels = torch.nn.functional.pad(part, (0, -width % panel)).unflatten(2, (-1, panel))
-                panels = panels.transpose(1, 2).contiguous()
-                key = hashlib.sha256(panels.numpy().data).digest()
-                if key not in packed:
-                    packed[key] = size, panels.flatten()
-                    size += panels.numel()
-                class_stride = panels[0].numel() if classes > 1 else 0
-                steps.append([read, read_stride, depth, write, write_stride, width, packed[key][0], class_stride])
+                if (number := distinct.number(part)) == len(packed):
+                    panels = torch.nn.functional.pad(part.to(dtype), (0, -width % panel)).unflatten(2, (-1, panel))
+                    packed.append(panels.transpose(1, 2).flatten())
+                    offsets.append(offsets[-1] + len(packed[-1]))
+                class_stride = len(packed[number]) // classes if classes > 1 else 0
+                steps.append([read, read_stride, depth, write, write_stride, width, offsets[number], class_stride])
     steps.sort(key=lambda step: step[6])
 
     written = torch.zeros(matrix.output_size, dtype=torch.bool)
@@ -57,4 +61,4 @@ def pack(matrix: BlockMatrix, dtype: torch.dtype, vector_bytes: int) -> tuple[Te
     work = sum(step[2] * step[5] for step in steps)
     plan = [2 * vector_bytes, matrix.input_size, matrix.output_size, matrix.classes, clear, work, len(steps)]
     plan += [field for step, accumulate in zip(steps, accumulates) for field in (*step, accumulate)]
-    return torch.cat([panels for _, panels in packed.values()]), torch.tensor(plan, dtype=torch.int64)
+    return torch.cat(packed), torch.tensor(plan, dtype=torch.int64)

@@ -12,10 +12,10 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from equi_export.kernels.cache import cache_directory, mark_used, publish
+from equi_export.kernels.cache import cache_directory
+from equi_export.kernels.sealed import publish_sealed, read_sealed
 
 _FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-fPIC", "-ffp-contract=fast", "-w")
-_DIGEST_BYTES = 32
 
 
 class CompilerError(RuntimeError):
@@ -87,10 +87,11 @@ def _object_flags(flags: Sequence[str], arch: str) -> list[str]:
 
 def compile_library(source: str, flags: Sequence[str] = ()) -> Path:
     """A shared library, linked from the same object file that an export would embed."""
-    return _build(compile_object(source, flags).read_bytes()[:-_DIGEST_BYTES], "object.o", ".so", ["-shared"])
+    return _build(compile_object(source, flags).read_bytes(), "object.o", ".so", ["-shared"])
 
 
 def link_archive(objects: Sequence[Path], archive: Path) -> None:
+    archive.unlink(missing_ok=True)  # `ar` would add to it
     _run([os.environ.get("AR") or "ar", "rcs", str(archive), *map(str, objects)])
 
 
@@ -101,21 +102,13 @@ def _key(content: bytes, flags: Sequence[str], arch: str) -> str:
 
 def _build(content: bytes, name: str, suffix: str, flags: Sequence[str], arch: str = "native") -> Path:
     entry = cache_directory() / (_key(content, flags, arch) + suffix)
-    mark_used(entry)
-    if not _intact(entry):
+    if read_sealed(entry) is None:
         with tempfile.TemporaryDirectory(prefix="equi_export-") as folder:
             source, built = Path(folder, name), Path(folder, "built" + suffix)
             source.write_bytes(content)
             _run([*compiler_command(), *flags, str(source), "-o", str(built)])
-            binary = built.read_bytes()
-        # Linkers and loaders ignore trailing bytes, so an entry can carry its own checksum.
-        publish(entry, binary + hashlib.sha256(binary).digest())
+            publish_sealed(entry, built.read_bytes())  # linkers and loaders ignore the seal
     return entry
-
-
-def _intact(entry: Path) -> bool:
-    content = entry.read_bytes() if entry.exists() else b""
-    return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
 
 
 @contextlib.contextmanager

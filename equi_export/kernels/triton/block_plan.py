@@ -1,13 +1,12 @@
 """A block matrix as block_kernel.py reads it: tiles of output columns, each a sum of steps."""
 
-import hashlib
 from collections import defaultdict
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from equi_export.kernels.block_matrix import Block, BlockMatrix
+from equi_export.kernels.block_matrix import Block, BlockMatrix, DistinctPanels
 
 _DEPTH = 16
 _RUN = 4  # a thread reads or writes so many columns in one instruction, if they are adjacent and aligned
@@ -35,9 +34,9 @@ def plan_tiles(matrix: BlockMatrix, dtype: torch.dtype) -> Tiles:
     # Triton's matrix product takes powers of two from 16. Larger tiles than these spill registers.
     most = 64 if reads_runs and writes_runs and dtype == torch.float32 else 32
     width = min(max(16, 1 << (max(len(block.writes) for block in blocks) - 1).bit_length()), most)
-    panels: dict[bytes, tuple[int, Tensor]] = {}
+    distinct, offsets = DistinctPanels(), [0]
     steps: list[list[int]] = []
-    reads, writes, spans, count = [], [], [], 0
+    reads, writes, spans = [], [], []
     for writers, columns in groups.items():
         for tile in columns.split(width):
             first = len(steps)
@@ -45,13 +44,13 @@ def plan_tiles(matrix: BlockMatrix, dtype: torch.dtype) -> Tiles:
                 values = block.values[:, :, torch.searchsorted(block.writes, tile)]
                 for read, part in zip(block.reads.split(_DEPTH), values.split(_DEPTH, dim=1)):
                     padded = torch.nn.functional.pad(part, (0, width - len(tile), 0, _DEPTH - len(read))).contiguous()
-                    if (key := hashlib.sha256(padded.numpy().data).digest()) not in panels:
-                        panels[key], count = (count, padded), count + len(padded)
+                    if (number := distinct.number(padded)) + 1 == len(offsets):
+                        offsets.append(offsets[-1] + len(padded))
                     reads.append(_padded(read, _DEPTH)[:: _RUN if reads_runs else 1])
-                    steps.append([panels[key][0], int(len(padded) > 1)])
+                    steps.append([offsets[number], int(len(padded) > 1)])
             writes.append(_padded(tile, width)[:: _RUN if writes_runs else 1])
             spans.append([first, len(steps)])
-    weights = _in_parts(torch.cat([padded.mT for _, padded in panels.values()]), dtype)
+    weights = _in_parts(torch.cat([padded.mT for padded in distinct.panels]), dtype)
     return Tiles(weights, torch.stack(reads), torch.stack(writes), torch.tensor(steps), torch.tensor(spans).int())
 
 
