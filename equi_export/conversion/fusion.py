@@ -1,4 +1,4 @@
-"""Gather, product and scatter as one layer. Each model family keeps the three apart in its own way."""
+"""Gather, product and scatter as one layer, for `convert` and training, which have no graph to find them in."""
 
 import copy
 from collections.abc import Callable
@@ -41,7 +41,7 @@ class Fusion(NamedTuple):
     trial: Callable[[Any, Any, _Graph], object]  # runs a block, fused or not, on input that fits the unfused one
 
 
-def fusion_of(block: Any) -> Fusion | None:
+def convolution_fusion(block: Any) -> Fusion | None:
     """For a block whose product is already ours, the same block with its convolution fused. Otherwise None."""
     product = e3nn_layers.TensorProduct
     match forward_owner(block):
@@ -54,11 +54,16 @@ def fusion_of(block: Any) -> Fusion | None:
             return Fusion(SevenNetConvolution(block), _sevennet_trial)
         case "nequip", "TensorProductScatter" if isinstance(block.tp, product):
             return Fusion(NequipConvolution(block), _nequip_trial)
-        case "allegro", "Allegro_Module":
-            stand_ins = allegro_layers.WeightedChannels | allegro_layers.Contracter
-            if all(isinstance(layer, stand_ins) for layer in (block._env_weighter, *block.tps)):
-                return Fusion(allegro_layers.Layers(block), _allegro_trial)
     return None
+
+
+def allegro_fusion(block: Any) -> Fusion | None:
+    """Allegro's layers, rearranged to keep their channels last. An export needs this one too."""
+    if forward_owner(block) != ("allegro", "Allegro_Module") or is_customised(block):
+        return None
+    stand_ins = allegro_layers.WeightedChannels | allegro_layers.Contracter
+    is_ours = all(isinstance(layer, stand_ins) for layer in (block._env_weighter, *block.tps))
+    return Fusion(allegro_layers.Layers(block), _allegro_trial) if is_ours else None
 
 
 def compare_blocks(fusion: Fusion, source: torch.nn.Module) -> str | None:

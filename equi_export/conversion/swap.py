@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from equi_export.conversion import allegro_layers, cuet_layers, e3nn_layers, mac
 from equi_export.conversion.comparison import compare_layers
 from equi_export.conversion.errors import NotConvertible
 from equi_export.conversion.examples import placement
-from equi_export.conversion.fusion import compare_blocks, fusion_of
+from equi_export.conversion.fusion import Fusion, allegro_fusion, compare_blocks, convolution_fusion
 from equi_export.conversion.identity import forward_owner, is_customised
 from equi_export.conversion.source_keys import SourceKeys
 
@@ -79,8 +79,13 @@ def convert(model: torch.nn.Module, *, report: Callable[[str], object] | None = 
     return converted
 
 
-def convert_with_outcomes(model: torch.nn.Module, share_tensors: bool = False) -> tuple[torch.nn.Module, list[Outcome]]:
-    """With `share_tensors`, the copy has the model's own parameters and buffers, so training one trains both."""
+def convert_with_outcomes(
+    model: torch.nn.Module, share_tensors: bool = False, for_export: bool = False
+) -> tuple[torch.nn.Module, list[Outcome]]:
+    """With `share_tensors`, the copy has the model's own parameters and buffers, so training one trains both.
+
+    `for_export` leaves convolutions in three steps, since the compiler finds them in the graph of any model.
+    """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     if isinstance(model, torch.jit.ScriptModule):
@@ -91,7 +96,8 @@ def convert_with_outcomes(model: torch.nn.Module, share_tensors: bool = False) -
     memo = _uncopyable_parts(model) | {id(x): x for x in tensors}
     with torch.random.fork_rng(devices=[]):
         outcomes = list(_swap_within(model, "", placement(model)[0], memo))
-        return _fuse_within(copy_model(model, memo), outcomes), outcomes
+        finders = [allegro_fusion] if for_export else [allegro_fusion, convolution_fusion]
+        return _fuse_within(copy_model(model, memo), finders, outcomes), outcomes
 
 
 def copy_model(model: torch.nn.Module, memo: dict[int, Any] | None = None) -> torch.nn.Module:
@@ -145,9 +151,11 @@ def _replacement(
     return layer, why_unchecked
 
 
-def _fuse_within(model: torch.nn.Module, outcomes: list[Outcome]) -> torch.nn.Module:
+def _fuse_within(
+    model: torch.nn.Module, finders: Sequence[Callable[[Any], Fusion | None]], outcomes: list[Outcome]
+) -> torch.nn.Module:
     for name, block in list(model.named_modules(remove_duplicate=False)):
-        if (fusion := fusion_of(block)) is None:
+        if (fusion := next(filter(None, (find(block) for find in finders)), None)) is None:
             continue
         kind = type(block).__name__
         fusion.block.training = block.training

@@ -25,6 +25,8 @@ def undo_joins(graph: EnergyGraph) -> None:
 
 
 def _same_as(node: Any) -> fx.Node | None:
+    if is_call_of(node, aten.expand) and written_alike(node.meta["val"].shape, node.args[0].meta["val"].shape):
+        return node.args[0]
     picker = node.args[0] if node.target is operator.getitem else node
     if (
         not is_call_of(picker, aten.select, aten.unbind, aten.slice, aten.split_with_sizes)

@@ -1,4 +1,4 @@
-"""Finding how much of a model's work is tensor products in plain ops, which no kernel of ours has taken over."""
+"""Finding how much of a model's work is tensor products and messages that no kernel of ours has taken over."""
 
 import math
 from collections import Counter
@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch import fx
 
+from equi_export.compiler.indexing.spellings import as_sum
 from equi_export.compiler.log import warn
 from equi_export.kernels.registry import lookup
 from equi_export.package.manifest import Manifest
@@ -17,6 +18,8 @@ aten, ours = torch.ops.aten, torch.ops.equi_export
 _LARGE_SHARE = 0.3
 # A product in such an op costs several of a kernel's or of BLAS's, because its short axes do not fill the vectors.
 _PLAIN_COST = 4
+# A number of an edge's message goes to memory and back, as does its gradient. That takes as long as several products.
+_MESSAGE_COST = 4
 # Products for each row of the longest axis. Fewer than this cost little, whatever their share.
 _FEW_PRODUCTS = 2000
 
@@ -49,11 +52,14 @@ def measure_unfused_work(module: fx.GraphModule, traced_sizes: Mapping[sympy.Exp
             unfused[f"bmm, to rows of {shape(node)[1:]}"] += math.prod(shape(node)) * shape(node.args[0])[2]
         elif op is aten.mul and _is_outer_product(node):
             unfused[f"mul, to rows of {shape(node)[1:]}"] += math.prod(shape(node))
+        elif op is not None and (found := as_sum(node)):
+            unfused[f"a sum over edges, of rows of {shape(node)[1:]}"] += _MESSAGE_COST * math.prod(shape(found.values))
     share = _PLAIN_COST * unfused.total() / max(fused + _PLAIN_COST * unfused.total(), 1)
     if share > _LARGE_SHARE and unfused.total() > _FEW_PRODUCTS * longest:
         warn(
             f"left about {share:.0%} of this model's work unfused, most of all {unfused.most_common(1)[0][0]}. The "
-            "package is right, but slower than with tensor products from e3nn, cuEquivariance or equi_export."
+            "package is right, but slower than with tensor products from e3nn, cuEquivariance or equi_export, whose "
+            "results go straight into the sum over edges."
         )
     return {"unfused_share": round(share, 3)}
 
