@@ -55,6 +55,23 @@ FAMILIES["omol"] = {
         for name, offset in (("total_charge", 5), ("total_spin", 0))
     },
 }
+# The published widths of MH-1 and OMOL, as keywords of `mace_model`.
+PUBLISHED_SIZES: dict[str, dict[str, Any]] = {
+    "mh1": {
+        "hidden": "512x0e+512x1o",
+        "edge_irreps": "128x0e+128x1o",
+        "use_edge_irreps_first": True,
+        "distance_transform": "Agnesi",
+        "pair_repulsion": True,
+    },
+    "omol": {
+        "hidden": "1024x0e+1024x1o+1024x2e",
+        "edge_irreps": "128x0e+128x1o+128x2e",
+        "num_interactions": 3,
+        "correlation": 2,
+        "num_bessel": 8,
+    },
+}
 
 
 def perovskite(repeat: int | tuple[int, int, int], seed: int = 1) -> Atoms:
@@ -126,6 +143,23 @@ def with_idle_paths(model: Any, weight: float = 0.0) -> Any:
     return model
 
 
+def with_idle_columns(model: Any, shuffled: bool = False) -> Any:
+    """Give a MACE the zeros that the published MP-0 medium is reported to have, in the layer after each convolution.
+
+    Of that layer's 128 output channels for l > 0, 35 live after the first convolution, and none after the last.
+    """
+    for block, share in zip(model.interactions, (35 / 128, 0)):
+        channels = block.linear.irreps_out[0].mul
+        order = (
+            torch.randperm(channels, generator=torch.Generator().manual_seed(0)) if shuffled else torch.arange(channels)
+        )
+        idle = order[round(share * channels) :]
+        for step, weights in zip(block.linear.instructions, block.linear.weight_views()):
+            if block.linear.irreps_out[step.i_out].ir.l:
+                weights.data[:, idle] = 0
+    return model
+
+
 def mace_calculator(model: torch.nn.Module, **options: Any) -> Any:
     from mace.calculators import MACECalculator
 
@@ -169,6 +203,8 @@ def mace_model(
         **FAMILIES[family],
         **overrides,
     }
+    if isinstance(arguments.get("edge_irreps"), str):
+        arguments["edge_irreps"] = o3.Irreps(arguments["edge_irreps"])
     for key in ("interaction_cls_first", "interaction_cls"):
         if isinstance(arguments[key], str):
             arguments[key] = getattr(modules, arguments[key])
@@ -180,6 +216,8 @@ def mace_model(
 
 
 def mace_of_shape(family: str, shape: str) -> torch.nn.Module:
+    if shape == "published":  # which is medium for the other families
+        return mace_model(family, **PUBLISHED_SIZES.get(family, {}))
     return mace_model(family, **TOY_SHAPE) if shape == "toy" else mace_model(family, HIDDEN_IRREPS[shape])
 
 

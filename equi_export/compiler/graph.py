@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from equi_export.compiler.tracing.rewrites import drop_unused
 from equi_export.kernels import ops
 from equi_export.kernels.call import Call
-from equi_export.kernels.registry import register
+from equi_export.kernels.registry import lookup, register
 from equi_export.nn.evaluator import Evaluator
 from equi_export.polynomial.form import Polynomial
 from equi_export.torch_private.core import pytree
@@ -78,6 +78,8 @@ class EnergyGraph:
         self.lookups: dict[fx.Node, Tensor] = {}
         # The nodes that depend on an edge's two species alone, with a value for each ordered pair.
         self.pair_tables: dict[fx.Node, Tensor] = {}
+        # For some kernels: the channels in which each term can affect a result, as an array of booleans.
+        self.needed_terms: dict[fx.Node, list[Any]] = {}
         self.radial_uses: list[Use] = []
         self.radial_part: EnergyGraph  # computes the functions of those uses
         self.table_rows: fx.Node | None = None  # each edge's row of the tables
@@ -94,6 +96,13 @@ class EnergyGraph:
     def layer(self, node: fx.Node) -> Evaluator | None:
         called = self.module.get_submodule(str(node.target)) if node.op == "call_module" else None
         return called.evaluator if isinstance(called, Layer) else None
+
+    def polynomial(self, node: fx.Node) -> Polynomial | None:
+        """Return that of a `Kernel`, or of a `Layer` that has a kernel."""
+        if (layer := self.layer(node)) is not None:
+            return lookup(layer.kernel_name) if layer.has_kernel else None
+        called = self.module.get_submodule(str(node.target)) if node.op == "call_module" else None
+        return lookup(called.name) if isinstance(called, Kernel) else None
 
     def layer_name(self, node: fx.Node) -> str:
         return str(self.module.get_submodule(str(node.target)).name)

@@ -6,6 +6,7 @@ Its derivatives have the same form, so one generator serves every order of diffe
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -141,6 +142,29 @@ class Polynomial:
             for m, coefficient in self.terms
         ]
         return Polynomial.collect(self.input_sizes, list(map(len, written)), terms, self.definitions), written
+
+    def on_channels(
+        self, channels: Sequence[int], kept: Sequence[bool]
+    ) -> tuple[Polynomial, list[list[int]], list[list[int]]]:
+        """Return the `kept` terms for these channels alone, and the old columns of each new input and output."""
+        terms = list(itertools.compress(self.terms, kept))
+
+        def packed(slots: set[Slot], operands: int) -> tuple[dict[Slot, Slot], list[list[int]]]:
+            columns: list[list[int]] = [[] for _ in range(operands)]
+            places = {}
+            for slot in sorted(slots):
+                places[slot] = Slot(
+                    slot.operand, len(columns[slot.operand]), int(bool(slot.stride) or len(channels) == 1)
+                )
+                columns[slot.operand] += map(slot.column, channels if slot.stride else channels[:1])
+            return places, columns
+
+        reads, inputs = packed({slot for m, _ in terms for slot in m.factors}, len(self.input_sizes))
+        writes, outputs = packed({m.output for m, _ in terms}, len(self.output_sizes))
+        moved = [
+            (Monomial(len(channels), writes[m.output], tuple(map(reads.__getitem__, m.factors))), c) for m, c in terms
+        ]
+        return Polynomial.collect(list(map(len, inputs)), list(map(len, outputs)), moved), inputs, outputs
 
     def tangent(self, given: Sequence[int]) -> Polynomial:
         """(inputs, tangents of the `given` inputs) -> tangents of the outputs."""

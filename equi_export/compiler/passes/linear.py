@@ -25,6 +25,8 @@ _MOVES = {
     *(aten.clone, aten.slice, aten.select, aten.index_select, aten.split, aten.split_with_sizes, aten.unbind),
     *(aten.cat, aten.stack),
 }
+# An operand, its width, and the blocks that read it.
+_Product = tuple[fx.Node, int, list[Block]]
 
 
 class _Pending(NamedTuple):
@@ -36,27 +38,52 @@ class _Pending(NamedTuple):
 
 
 def fold_linear_maps(graph: EnergyGraph) -> None:
-    folder = _Folder(graph)
-    for node in graph.nodes:
-        found = folder.absorb(node) if tensors_of(node) else None
-        if found is None:
-            for source in node.all_input_nodes:
-                folder.compute(source)
-        elif isinstance(found, list):
-            folder.pending.update({item: found[item.args[1]] for item in node.users})  # type: ignore[index]
-        else:
-            folder.pending[node] = found
+    Folder(graph).walk()
     graph.tidy()
+
+
+def _divided(x: Tensor, divisors: Tensor) -> Tensor:
+    return _Division.apply(x, divisors)
+
+
+class _Division(torch.autograd.Function):
+    """Of each row by a number. It keeps its result, as the next kernel does anyway, and not the dividend."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, divisors: Tensor) -> Tensor:
+        ctx.save_for_backward(result := x / divisors, divisors)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, Tensor]:
+        result, divisors = ctx.saved_tensors
+        of_x = cotangent / divisors
+        return of_x, -(of_x * result).sum(1, keepdim=True)
 
 
 def _width(node: fx.Node) -> int:
     return math.prod(node.meta["val"].shape[1:])
 
 
-class _Folder:
+class Folder:
     def __init__(self, graph: EnergyGraph) -> None:
         self.graph = graph
         self.pending: dict[fx.Node, _Pending] = {}
+
+    def walk(self) -> list[fx.Node]:
+        """Return the nodes that are no part of a linear map. Their operands have been computed."""
+        others = []
+        for node in self.graph.nodes:
+            found = self.absorb(node) if tensors_of(node) else None
+            if found is None:
+                others.append(node)
+                for source in node.all_input_nodes:
+                    self.compute(source)
+            elif isinstance(found, list):
+                self.pending.update({item: found[item.args[1]] for item in node.users})  # type: ignore[index]
+            else:
+                self.pending[node] = found
+        return others
 
     def read(self, node: Any, like: fx.Node) -> _Pending | None:
         """Return an operand as a pending map, if it has the rows and the type of `like`'s result."""
@@ -147,7 +174,7 @@ class _Folder:
         one_a_row = self.read(factor, node) and factor.meta["val"].shape[1:] == (1,) * (node.meta["val"].ndim - 1)
         if not (found.map.dense and one_a_row and _width(node) > 1):
             return None
-        applied = (aten.div.Tensor if divides else aten.mul.Tensor, self.compute(factor))
+        applied = (_divided if divides else aten.mul.Tensor, self.compute(factor))
         return found._replace(row_factors=(*found.row_factors, applied))
 
     def _add(self, node: fx.Node, operand: Any, addend: Any) -> _Pending | None:
@@ -200,27 +227,37 @@ class _Folder:
             found = _Pending(LinearMap.identity(self.compute(operand), found.map.width))
         return _Pending(found.map.then(outer), found.row_factors)
 
+    def _joined(self, node: fx.Node, products: list[_Product]) -> _Product:
+        blocks, start = [], 0
+        for _, width, own in products:
+            blocks += [block._replace(reads=block.reads + start) for block in own]
+            start += width
+        return self.graph.add(node, aten.cat.default, [operand for operand, _, _ in products], 1), start, blocks
+
     def compute(self, node: fx.Node) -> fx.Node:
         """Return the node that holds this one's value from now on."""
         found, graph = self.pending.get(node), self.graph
         if found is None:
             return node
         value, source = node.meta["val"], found.map.unchanged_source()
-        rows = graph.add(node, aten.sym_size.int, found.map.parts[0][0] if found.map.parts else node, 0)
 
         def reshaped(x: fx.Node, *shape: int) -> fx.Node:
+            rows = graph.add(node, aten.sym_size.int, found.map.parts[0][0], 0)
             return graph.add(node, aten.reshape.default, x, [rows, *shape])
 
         if found.map.dense and found.map.parts:
             by_source = defaultdict(list)
             for source, block in [part for part in found.map.parts if part[1].values.any()] or found.map.parts:
                 by_source[source].append(block)
+            products = [(reshaped(x, _width(x)), _width(x), blocks) for x, blocks in by_source.items()]
+            # Each product writes every column. Where those outnumber the operands', joining the operands moves less.
+            if sum(width for _, width, _ in products) < (len(products) - 1) * found.map.width:
+                products = [self._joined(node, products)]
             terms = []
-            for source, blocks in by_source.items():
-                matrix = BlockMatrix(_width(source), found.map.width, tuple(blocks))
+            for operand, width, blocks in products:
+                matrix = BlockMatrix(width, found.map.width, tuple(blocks))
                 product = BlockProduct(matrix, value.dtype, graph.target.vector_bytes)
-                classes = graph.species if matrix.classes > 1 else None
-                terms.append(graph.add(node, product, reshaped(source, matrix.input_size), classes))
+                terms.append(graph.add(node, product, operand, graph.species if matrix.classes > 1 else None))
             if (bias := found.map.bias) is not None and bias.any():
                 terms.append((graph.add_lookup if len(bias) > 1 else graph.add)(node, bias.to(value.dtype)))
             result = terms[0]

@@ -9,7 +9,6 @@ from equi_export.compiler.analysis.dependence import On, Rows, dependence_of
 from equi_export.compiler.analysis.probe import Probe, agree, along_x, probing_inputs
 from equi_export.compiler.analysis.walk import analyse, assertions_of
 from equi_export.compiler.graph import EnergyGraph, Kernel, call_of, row_shape, tensors_of
-from equi_export.kernels.registry import lookup
 from equi_export.polynomial.form import Polynomial
 from equi_export.polynomial.weights import ColumnOrder, is_linear_in, laid_out
 
@@ -97,11 +96,10 @@ def fold_pairs(graph: EnergyGraph) -> None:
 def specialise_weights(graph: EnergyGraph) -> None:
     """Where a kernel picks weights by element, keep only those of the chosen elements, in the order it reads them."""
     for node in graph.nodes:
-        layer = graph.layer(node)
-        if layer is None or not layer.has_kernel:
+        if (polynomial := graph.polynomial(node)) is None:
             continue
         call = call_of(node)
-        inputs, indices, polynomial = list(call.inputs), list(call.indices), lookup(layer.kernel_name)
+        inputs, indices = list(call.inputs), list(call.indices)
         for operand, k in enumerate(call.addressing[: len(inputs)]):
             weights = graph.constant(inputs[operand])
             if weights is None or k < 0 or indices[k] not in graph.lookups or not is_linear_in(polynomial, operand):

@@ -1,24 +1,21 @@
-"""Dropping the paths of a convolution whose weights training has switched off."""
+"""Dropping the paths of a convolution whose weights training has switched off, or whose results it discards."""
 
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
 from equi_export.compiler.graph import EnergyGraph, Kernel, Use, call_of
 from equi_export.compiler.passes.linear_map import spread
+from equi_export.compiler.passes.liveness import counts
 from equi_export.compiler.radial.last_layer import last_layer_of
 from equi_export.package.manifest import Manifest
 from equi_export.polynomial.form import Polynomial
 from equi_export.polynomial.weights import ColumnOrder, laid_out
 
 aten = torch.ops.aten
-
-
-def negligible_share(dtype: torch.dtype) -> float:
-    """Below this share of a matrix's largest weight, a later factor of 1 / eps still leaves a term under rounding."""
-    return torch.finfo(dtype).eps ** 2
 
 
 def drop_idle_paths(graph: EnergyGraph, keeps_weights: bool) -> Manifest:
@@ -35,11 +32,17 @@ def drop_idle_paths(graph: EnergyGraph, keeps_weights: bool) -> Manifest:
 def _without_idle_paths(graph: EnergyGraph, use: Use, keeps_weights: bool) -> tuple[Use, int, int]:
     """Return the use by a layer that computes only its live paths, and how many paths were dropped, of how many."""
     paths = {(m.channels, slot) for m, _ in use.polynomial.terms for slot in m.factors if slot.operand == use.operand}
-    live = _live_columns(graph, use.function)
-    if use.layer is None or live is None:
+    if use.layer is None:
         return use, 0, len(paths)
-    idle = {(channels, slot) for channels, slot in paths if not live[list(map(slot.column, range(channels)))].any()}
-    terms = [(m, c) for m, c in use.polynomial.terms if not any((m.channels, slot) in idle for slot in m.factors)]
+    live = _live_columns(graph, use.function)
+    silent = {path for path in paths if live is not None and not live[list(map(path[1].column, range(path[0])))].any()}
+    needed = graph.needed_terms.get(use.layer) or [np.True_] * len(use.polynomial.terms)
+    terms = [
+        (m, c)
+        for (m, c), channels in zip(use.polynomial.terms, needed)
+        if channels.any() and not any((m.channels, slot) in silent for slot in m.factors)
+    ]
+    idle = paths - {(m.channels, slot) for m, _ in terms for slot in m.factors}
     if not idle or not terms:
         return use, 0, len(paths)
     polynomial, written = Polynomial(use.polynomial.input_sizes, use.polynomial.output_sizes, tuple(terms)).compacted()
@@ -71,5 +74,4 @@ def _live_columns(graph: EnergyGraph, function: fx.Node) -> Tensor | None:
     """Say which columns of a radial function can matter, if it ends in a product with a constant matrix."""
     if (layer := last_layer_of(graph, function)) is None:
         return None
-    sizes = layer.matrix.abs().amax(0)
-    return ~(sizes <= negligible_share(layer.matrix.dtype) * sizes.max())
+    return counts(layer.matrix, layer.matrix.abs().max(), layer.matrix.dtype).any(0)
