@@ -87,6 +87,14 @@ void* data_of(AtenTensorHandle tensor, const Shape& shape, int32_t dtype, std::v
   return get(aoti_torch_get_data_ptr, tensor);
 }
 
+// Where a block product's plan has these numbers.
+enum { PLAN_INPUT_SIZE = 1, PLAN_OUTPUT_SIZE, PLAN_CLASSES };
+
+const int64_t* classes_of(AtenTensorHandle classes, const int64_t* plan, int64_t rows, std::vector<Owned>& copies) {
+  if (plan[PLAN_CLASSES] == 1) return nullptr;
+  return static_cast<const int64_t*>(data_of(classes, {rows}, aoti_torch_dtype_int64(), copies));
+}
+
 const Host* host() {
   // Looked up once: a host is loaded before the packages that it runs, and a search that fails is slow.
   static const auto function = EQUI_BORROWS ? reinterpret_cast<HostFunction>(dlsym(RTLD_DEFAULT, HOST_SYMBOL)) : nullptr;
@@ -133,7 +141,7 @@ AOTITorchError exchange_rows(AtenTensorHandle x, int64_t rows, bool reverse, Ate
   const bool on_gpu = get(aoti_torch_get_device_type, x) != aoti_torch_device_type_cpu();
   const Host* const lender = host();
   if (!lender && given[0] != rows) throw std::logic_error("an exchange has no host");
-  if (!lender && on_gpu && is_plain(x)) return aoti_torch_new_tensor_handle(x, output);
+  if (!lender && is_plain(x)) return aoti_torch_new_tensor_handle(x, output);
 
   AtenTensorHandle on_cpu = nullptr;
   if (on_gpu) check(aoti_torch_empty_strided(2, all.data(), strides_of(all).data(), dtype, aoti_torch_device_type_cpu(), -1, &on_cpu));
@@ -152,26 +160,35 @@ AOTITorchError exchange_rows(AtenTensorHandle x, int64_t rows, bool reverse, Ate
 
 AOTITorchError call_kernel(const Kernel& kernel, std::initializer_list<AtenTensorHandle> inputs,
                            std::initializer_list<AtenTensorHandle> indices, int64_t rows,
-                           std::initializer_list<int64_t> output_rows, std::initializer_list<AtenTensorHandle*> outputs) {
+                           std::initializer_list<int64_t> output_rows, std::initializer_list<AtenTensorHandle*> outputs,
+                           TiledOperand tiled) {
   const int32_t dtype = kernel.element_bytes == 4 ? aoti_torch_dtype_float32() : aoti_torch_dtype_float64();
   std::vector<Owned> copies, results;
   std::vector<void*> operands;
   std::vector<const int64_t*> index_data;
   Shape operand_rows;
+  const auto* plan = tiled.plan ? static_cast<const int64_t*>(get(aoti_torch_get_data_ptr, tiled.plan)) : nullptr;
   const Operand* operand = kernel.operands;
+  const auto next_size = [&](int side) { return operand++ - kernel.operands == tiled.operand ? plan[side] : operand[-1].size; };
   for (AtenTensorHandle input : inputs) {
     const int64_t addressing = operand->addressing;
     operand_rows.push_back(addressing == PER_ROW ? rows : addressing == SHARED ? 1 : shape_of(input).at(0));
-    operands.push_back(data_of(input, {operand_rows.back(), operand++->size}, dtype, copies));
+    operands.push_back(data_of(input, {operand_rows.back(), next_size(PLAN_INPUT_SIZE)}, dtype, copies));
   }
   for (int64_t count : output_rows) {
     operand_rows.push_back(count);
-    results.push_back(allocate_result({count, operand++->size}, dtype, *inputs.begin()));
+    results.push_back(allocate_result({count, next_size(PLAN_OUTPUT_SIZE)}, dtype, *inputs.begin()));
     operands.push_back(get(aoti_torch_get_data_ptr, results.back().get()));
   }
   for (AtenTensorHandle index : indices)
     index_data.push_back(static_cast<const int64_t*>(data_of(index, {rows}, aoti_torch_dtype_int64(), copies)));
-  launch(kernel, {rows, operands.data(), operand_rows.data(), index_data.data(), threads()});
+  const Arguments arguments{rows, operands.data(), operand_rows.data(), index_data.data(), threads()};
+  if (plan) {
+    const int64_t* classes = classes_of(tiled.classes, plan, operand_rows[tiled.operand], copies);
+    launch(kernel, arguments, {tiled.operand, classes, get(aoti_torch_get_data_ptr, tiled.weights), plan});
+  } else {
+    launch(kernel, arguments);
+  }
   for (size_t i = 0; i < results.size(); ++i) *outputs.begin()[i] = results[i].release();
   return AOTI_TORCH_SUCCESS;
 }
@@ -221,12 +238,11 @@ extern "C" AOTITorchError aoti_torch_cpu_multiply_blocks(AtenTensorHandle x, Ate
                                                          AtenTensorHandle plan, int64_t output_size, AtenTensorHandle* output) {
   const int32_t dtype = get(aoti_torch_get_dtype, weights);
   const int64_t* steps = static_cast<const int64_t*>(get(aoti_torch_get_data_ptr, plan));
-  const int64_t rows = shape_of(x).at(0), input_size = steps[1], num_classes = steps[3];
+  const int64_t rows = shape_of(x).at(0), input_size = steps[PLAN_INPUT_SIZE];
   std::vector<Owned> copies;
   Owned result = allocate_result({rows, output_size}, dtype, x);
-  const void* kinds = num_classes > 1 ? data_of(classes, {rows}, aoti_torch_dtype_int64(), copies) : nullptr;
   multiply_blocks({int64_t(aoti_torch_dtype_element_size(dtype)), rows, data_of(x, {rows, input_size}, dtype, copies),
-                   static_cast<const int64_t*>(kinds), get(aoti_torch_get_data_ptr, weights), steps,
+                   classes_of(classes, steps, rows, copies), get(aoti_torch_get_data_ptr, weights), steps,
                    get(aoti_torch_get_data_ptr, result.get()), threads()});
   *output = result.release();
   return AOTI_TORCH_SUCCESS;

@@ -29,7 +29,14 @@ def sanitized(*arguments):
 
 def test_the_generated_code_runs_clean():
     done = sanitized(
-        "-m", "pytest", "-qs", "-m", "sanitized", "tests/kernels/test_kernels.py", "tests/compiler/test_passes.py"
+        "-m",
+        "pytest",
+        "-qs",
+        "-m",
+        "sanitized",
+        "tests/kernels/test_kernels.py",
+        "tests/compiler/test_passes.py",
+        "tests/compiler/test_tiles.py",
     )
     assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
 

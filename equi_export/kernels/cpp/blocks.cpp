@@ -60,37 +60,51 @@ void multiply(const Step& step, const T* weights, const T* const* inputs, T* con
   for (; column < step.width; column += PANEL) multiply_panels<T, ROWS, 1>(step, column, weights, inputs, outputs);
 }
 
+const Plan& plan_of(const int64_t* numbers) {
+  const Plan& plan = *reinterpret_cast<const Plan*>(numbers);
+  if (plan.panel_bytes != 2 * VECTOR_BYTES) throw std::logic_error("the weights were packed for another CPU");
+  return plan;
+}
+
+int64_t class_of(const Plan& plan, const int64_t* classes, int64_t row) {
+  const int64_t kind = plan.classes > 1 ? classes[row] : 0;
+  if (kind < 0 || kind >= plan.classes) throw std::out_of_range("a row's element is out of range");
+  return kind;
+}
+
+// For at most BATCH_ROWS rows, all of the class `kind`.
 template <class T>
-void multiply_batch(const BlockProduct& call, const int64_t* rows, int count, int64_t kind) {
+void multiply_rows(const Plan& plan, const void* packed, int64_t kind, const T* const* inputs, T* const* outputs, int count) {
   constexpr decltype(&multiply<T, 1>) by_rows[] = {multiply<T, 1>, multiply<T, 2>, multiply<T, 3>,
                                                    multiply<T, 4>, multiply<T, 5>, multiply<T, 6>};
-  const Plan& plan = *reinterpret_cast<const Plan*>(call.plan);
-  const T* inputs[BATCH_ROWS];
-  T* outputs[BATCH_ROWS];
-  for (int r = 0; r < count; ++r) {
-    inputs[r] = static_cast<const T*>(call.input) + rows[r] * plan.input_size;
-    outputs[r] = static_cast<T*>(call.output) + rows[r] * plan.output_size;
-    if (plan.clear) std::memset(outputs[r], 0, sizeof(T) * plan.output_size);
-  }
+  for (int r = 0; plan.clear && r < count; ++r) std::memset(outputs[r], 0, sizeof(T) * plan.output_size);
   const Step* steps = reinterpret_cast<const Step*>(&plan + 1);
   for (const Step* step = steps; step < steps + plan.num_steps; ++step) {
-    const T* weights = static_cast<const T*>(call.weights) + step->weights + kind * step->class_stride;
+    const T* weights = static_cast<const T*>(packed) + step->weights + kind * step->class_stride;
     for (int r = 0; r < count; r += TILE_ROWS)
       by_rows[std::min(TILE_ROWS, count - r) - 1](*step, weights, inputs + r, outputs + r);
   }
 }
 
+template <class T>
+void multiply_batch(const BlockProduct& call, const int64_t* rows, int count, int64_t kind) {
+  const Plan& plan = plan_of(call.plan);
+  const T* inputs[BATCH_ROWS];
+  T* outputs[BATCH_ROWS];
+  for (int r = 0; r < count; ++r) {
+    inputs[r] = static_cast<const T*>(call.input) + rows[r] * plan.input_size;
+    outputs[r] = static_cast<T*>(call.output) + rows[r] * plan.output_size;
+  }
+  multiply_rows<T>(plan, call.weights, kind, inputs, outputs, count);
+}
+
 }  // namespace
 
 void multiply_blocks(const BlockProduct& call) {
-  const Plan& plan = *reinterpret_cast<const Plan*>(call.plan);
-  if (plan.panel_bytes != 2 * VECTOR_BYTES) throw std::logic_error("the weights were packed for another CPU");
-  const auto kind = [&](int64_t row) { return plan.classes > 1 ? call.classes[row] : 0; };
+  const Plan& plan = plan_of(call.plan);
+  const auto kind = [&](int64_t row) { return class_of(plan, call.classes, row); };
   std::vector<int64_t> next(plan.classes + 1), order(call.rows), starts;
-  for (int64_t row = 0; row < call.rows; ++row) {
-    if (kind(row) < 0 || kind(row) >= plan.classes) throw std::out_of_range("a row's element is out of range");
-    ++next[kind(row) + 1];
-  }
+  for (int64_t row = 0; row < call.rows; ++row) ++next[kind(row) + 1];
   std::partial_sum(next.begin(), next.end(), next.begin());
   for (int64_t i = 0; i < plan.classes; ++i)
     for (int64_t start = next[i]; start < next[i + 1]; start += BATCH_ROWS) starts.push_back(start);

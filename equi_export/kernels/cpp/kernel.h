@@ -66,6 +66,17 @@ struct BlockProduct {
 
 void multiply_blocks(const BlockProduct& call);
 
+// A block product that one operand of a convolution goes through: an input before it is read, or an output once it is
+// summed. It is the only operand with the index that the kernel groups by. `Arguments` has the product's other side.
+struct Tiling {
+  int64_t operand;
+  const int64_t* classes;
+  const void* weights;
+  const int64_t* plan;
+};
+
+void launch(const Kernel& kernel, const Arguments& arguments, const Tiling& tiling);
+
 // A tracer takes sizes 0 and 1 for special cases, so results are padded to this many.
 constexpr int64_t FEWEST_DISTINCT = 2;
 

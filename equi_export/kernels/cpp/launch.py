@@ -73,14 +73,17 @@ def launch(
     indices: Sequence[Tensor],
     rows: int,
     outputs: Sequence[Tensor],
+    tiling: Sequence[Any] = (),
 ) -> None:
-    """Fill `outputs`."""
+    """Fill `outputs`. `tiling` has the fields of a `Tiling`, if there is one."""
     for output in outputs:
         _ask_for_huge_pages(output)
     operands = [*(x.contiguous() for x in inputs), *outputs]
     indices = [index.contiguous() for index in indices]
     arrays = (_words(*operands), _words(*(x.shape[0] for x in operands)), _words(*indices))
-    _call("launch", _kernel(name, tuple(addressing), inputs[0].dtype), _words(rows, *arrays, *_threads()))
+    arguments = (_kernel(name, tuple(addressing), inputs[0].dtype), _words(rows, *arrays, *_threads()))
+    tiling = [x.contiguous() if isinstance(x, Tensor) else x for x in tiling]
+    _call(*(("launch_in_tiles", *arguments, _words(*tiling)) if tiling else ("launch", *arguments)))
 
 
 def multiply_blocks(x: Tensor, classes: Tensor, weights: Tensor, plan: Tensor, output: Tensor) -> None:

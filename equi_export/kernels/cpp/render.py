@@ -22,7 +22,16 @@ _BLOCK_BYTES = 2**19
 _SCHEDULING = '#pragma GCC optimize("schedule-insns", "sched-pressure", "fp-contract=fast")'
 _MOST_SCHEDULED_TERMS = 2000
 _HAS_32_REGISTERS = "defined(__AVX512F__) || defined(__aarch64__)"
-RUNTIME_SOURCES = ("kernel.h", "lanes.h", "threads.h", "visits.h", "runtime.cpp", "blocks.cpp", "distinct.cpp")
+RUNTIME_SOURCES = (
+    "kernel.h",
+    "lanes.h",
+    "threads.h",
+    "visits.h",
+    "runtime.cpp",
+    "blocks.cpp",
+    "tiles.cpp",
+    "distinct.cpp",
+)
 
 
 def read_sources(*names: str) -> str:

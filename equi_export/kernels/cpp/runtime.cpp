@@ -30,7 +30,7 @@ void check_indices(const Kernel& kernel, const Arguments& arguments) {
   }
 }
 
-// An output that several rows add to.
+// An output that several rows add to. A chunk has the visits from its entry of `cuts` to the next.
 template <class T>
 struct SummedOutput {
   T* data;
@@ -40,14 +40,13 @@ struct SummedOutput {
   std::vector<int64_t> owner, copied_rows, first_copy;  // by row, by copy and by chunk
   std::unique_ptr<T[]> copies;
 
-  SummedOutput(T* data, int64_t rows, int64_t size, const int64_t* index, const std::vector<int64_t>& order,
-               int64_t chunks)
+  SummedOutput(T* data, int64_t rows, int64_t size, const int64_t* index, const Numbers& order, const Numbers& cuts)
       : data(data), rows(rows), size(size), index(index), targets(order.size()), owner(rows, -1) {
-    const int64_t visits = order.size();
+    const int64_t chunks = cuts.size() - 1;
     std::vector<int64_t> last_chunk(rows, -1);
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       first_copy.push_back(copied_rows.size());
-      for (int64_t visit = visits * chunk / chunks, end = visits * (chunk + 1) / chunks; visit < end; ++visit) {
+      for (int64_t visit = cuts[chunk]; visit < cuts[chunk + 1]; ++visit) {
         const int64_t row = index ? index[order[visit]] : 0;
         if (last_chunk[row] == chunk) continue;
         last_chunk[row] = chunk;
@@ -60,7 +59,8 @@ struct SummedOutput {
   }
 
   // Zero this chunk's output rows on the thread that will add to them, so that they are in its cache.
-  void prepare(int64_t chunk, int64_t chunks, const std::vector<int64_t>& order) {
+  void prepare(int64_t chunk, const Numbers& order, const Numbers& cuts) {
+    const int64_t chunks = cuts.size() - 1;
     std::vector<T*> target(rows);
     for (int64_t row = 0; row < rows; ++row)
       if ((owner[row] < 0 ? row * chunks / rows : owner[row]) == chunk) target[row] = data + row * size;
@@ -68,8 +68,7 @@ struct SummedOutput {
       target[copied_rows[copy]] = copies.get() + copy * size;
     for (T* row : target)
       if (row) std::fill(row, row + size, T(0));
-    const int64_t visits = order.size();
-    for (int64_t visit = visits * chunk / chunks, end = visits * (chunk + 1) / chunks; visit < end; ++visit)
+    for (int64_t visit = cuts[chunk]; visit < cuts[chunk + 1]; ++visit)
       targets[visit] = target[index ? index[order[visit]] : 0];
   }
 
@@ -83,41 +82,61 @@ struct SummedOutput {
   }
 };
 
+// All the summed outputs of a call, but for the one numbered `skipped`.
 template <class T>
-void run(const Kernel& kernel, const Arguments& arguments) {
-  const int64_t rows = arguments.rows;
-  const Threads& threads = arguments.threads;
-  const int64_t workers = threads.worth(rows * kernel.work, rows);
-  // Spare chunks even out the threads. But each would need its own copy of most rows that it scatters to.
-  const Operand* outputs = kernel.operands + kernel.num_inputs;
-  const bool scatters = std::any_of(outputs, outputs + kernel.num_outputs, [&](const Operand& output) {
-    return output.addressing != PER_ROW && (output.addressing != kernel.group || kernel.group == SHARED);
-  });
-  const int64_t spare = scatters ? 1 : std::min({rows * kernel.work >> 20, rows, 16 * workers}) / workers;
-  const int64_t chunks = workers == 1 ? 1 : workers * std::max<int64_t>(spare, 1);
-  const auto visits = visits_of(kernel, arguments);
-  const Numbers &order = visits->order, &groups = visits->groups;
+struct Sums {
+  const Numbers &order, &cuts;
+  std::vector<SummedOutput<T>> outputs;
+  std::vector<void* const*> targets;  // as a Job has them
 
-  std::vector<SummedOutput<T>> summed;
-  summed.reserve(kernel.num_outputs);
-  std::vector<void* const*> targets(kernel.num_outputs);
-  for (int64_t output = 0; output < kernel.num_outputs; ++output) {
-    const int64_t i = kernel.num_inputs + output, addressing = kernel.operands[i].addressing;
-    if (addressing == PER_ROW) continue;
-    summed.emplace_back(static_cast<T*>(arguments.operands[i]), arguments.operand_rows[i], kernel.operands[i].size,
-                        addressing == SHARED ? nullptr : arguments.indices[addressing], order, chunks);
-    targets[output] = summed.back().targets.data();
+  Sums(const Kernel& kernel, const Arguments& arguments, const Numbers& order, const Numbers& cuts, int64_t skipped = -1)
+      : order(order), cuts(cuts), targets(kernel.num_outputs) {
+    outputs.reserve(kernel.num_outputs);
+    for (int64_t output = 0; output < kernel.num_outputs; ++output) {
+      const int64_t i = kernel.num_inputs + output, addressing = kernel.operands[i].addressing;
+      if (addressing == PER_ROW || output == skipped) continue;
+      outputs.emplace_back(static_cast<T*>(arguments.operands[i]), arguments.operand_rows[i], kernel.operands[i].size,
+                           addressing == SHARED ? nullptr : arguments.indices[addressing], order, cuts);
+      targets[output] = outputs.back().targets.data();
+    }
   }
 
-  const Job job{arguments.operands, arguments.indices, arguments.operands + kernel.num_inputs,
-                targets.data(),     order.data(),      groups.data()};
-  const auto each_chunk = [&](auto body) { for_each_chunk(threads, workers, chunks, body); };
-  each_chunk([&](int64_t chunk) {
-    for (auto& output : summed) output.prepare(chunk, chunks, order);
-    kernel.run(job, rows * chunk / chunks, rows * (chunk + 1) / chunks);
+  void prepare(int64_t chunk) {
+    for (auto& output : outputs) output.prepare(chunk, order, cuts);
+  }
+
+  void merge(const Threads& threads, int64_t workers) {
+    const int64_t chunks = cuts.size() - 1;
+    if (outputs.empty() || chunks == 1) return;
+    for_each_chunk(threads, workers, chunks, [&](int64_t chunk) { for (auto& output : outputs) output.merge(chunk, chunks); });
+  }
+};
+
+// Whether rows add to an output outside their own group. Each chunk then needs its own copy of most rows of that.
+bool scatters(const Kernel& kernel) {
+  const Operand* outputs = kernel.operands + kernel.num_inputs;
+  return std::any_of(outputs, outputs + kernel.num_outputs, [&](const Operand& output) {
+    return output.addressing != PER_ROW && (output.addressing != kernel.group || kernel.group == SHARED);
   });
-  if (!summed.empty() && chunks > 1)
-    each_chunk([&](int64_t chunk) { for (auto& output : summed) output.merge(chunk, chunks); });
+}
+
+template <class T>
+void run(const Kernel& kernel, const Arguments& arguments) {
+  const int64_t rows = arguments.rows, workers = arguments.threads.worth(rows * kernel.work, rows);
+  // Spare chunks even out the threads.
+  const int64_t spare = scatters(kernel) ? 1 : std::min({rows * kernel.work >> 20, rows, 16 * workers}) / workers;
+  const int64_t chunks = workers == 1 ? 1 : workers * std::max<int64_t>(spare, 1);
+  Numbers cuts = counting(chunks + 1);
+  for (int64_t& cut : cuts) cut = rows * cut / chunks;
+  const auto visits = visits_of(kernel, arguments);
+  Sums<T> sums(kernel, arguments, visits->order, cuts);
+  const Job job{arguments.operands,  arguments.indices,    arguments.operands + kernel.num_inputs,
+                sums.targets.data(), visits->order.data(), visits->groups.data()};
+  for_each_chunk(arguments.threads, workers, chunks, [&](int64_t chunk) {
+    sums.prepare(chunk);
+    kernel.run(job, cuts[chunk], cuts[chunk + 1]);
+  });
+  sums.merge(arguments.threads, workers);
 }
 
 }  // namespace
