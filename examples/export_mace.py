@@ -12,7 +12,7 @@ from tests.workloads import mace_calculator, mace_model, perovskite
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", nargs="?", help="one that has Sr, Ti and O; default: MP-0 medium's shape, seeded weights")
 parser.add_argument("-o", "--output", default="mace.pt2")
-parser.add_argument("--tabulate", action="store_true")
+parser.add_argument("--tabulate", action=argparse.BooleanOptionalAction)
 options = parser.parse_args()
 
 torch.serialization.add_safe_globals([slice])  # e3nn 0.4.4 does not import without it

@@ -16,7 +16,7 @@ from benchmarks import models
 from equi_export import cli
 from tests.lammps.launch import PYPI_PREFIX
 from tests.mace_models import VARIANTS, source
-from tests.support import ROOT, run_python, snippets
+from tests.support import ROOT, run_python, snippets, with_short_tables
 from tests.workloads import perovskite
 
 MD_TUTORIAL = "docs/tutorials/1-checkpoint-to-md.md"
@@ -64,19 +64,20 @@ def package_file(shared_file, mace, model_file, request):
         shutil.copy(folder / "mace.pt2", path)
 
     def by_example(path):
-        done = run_python("import examples.export_mace", model_file("cuet"), "-o", path)
+        done = run_python("import examples.export_mace", model_file("cuet"), "-o", path, "--no-tabulate")
         theirs, ours = re.findall(r"energy .* eV/Å", done.stdout)
         assert ours == theirs
 
     def by_command(path):
         options = ["--head", "second", "--dtype", "float32", "--elements", "H,c,8,Ti,Sr"]
-        options += ["--tabulate", "--fallback-ops", "exp"]
+        options += ["--fallback-ops", "exp"]
         code = "from equi_export.cli import main; sys.exit(main())"
         lines = run_python(code, "compile", model_file("multi-head"), "-o", path, *options).stderr.splitlines()
         assert all(line.startswith("[equi_export") for line in lines), lines
-        assert sum("fitting tables" in line for line in lines) > 1
+        assert any("using tables, because" in line for line in lines)
 
     writers = {"mp0": by_readme, "cuet": by_example, "multi-head": by_command}
+    writers["short tables"] = lambda path: with_short_tables(shared_file("multi-head.pt2", by_command), path)
     return lambda name: shared_file(f"{name}.pt2", writers[name])
 
 

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 import equi_export
 from equi_export.compiler.options import Options
 from equi_export.compiler.subjects.opening import open_subject
+from equi_export.package.archive import read_manifest, write_package
 from tests.workloads import mace_model, perovskite
 
 ROOT = Path(__file__).parents[1]
@@ -76,6 +77,13 @@ def frozen_subject(model, tabulate=False, backend="cpp", **options):
         subject = subject_of(model, tabulate=tabulate, device=DEVICE if backend == "triton" else "cpu", **options)
         module, manifest = subject.frozen()
     return dataclasses.replace(subject, module=module), manifest
+
+
+def with_short_tables(package, path):
+    """Copy a tabulated package, with the manifest of one whose tables end at 0.2 Å, as those of release 0.1.0 do."""
+    manifest = read_manifest(package)
+    write_package(package, {**manifest, "tables": {**manifest["tables"], "shortest": 0.2}}, path)
+    return path
 
 
 def small_mace(family="mp0", hidden="8x0e+8x1o", **overrides):

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from equi_export.compiler.graph import GRAPH_INPUTS, EnergyGraph, Layer, Target
+from equi_export.compiler.indexing.convolutions import fuse_convolutions
+from equi_export.compiler.indexing.products import multiply_before_gathering
 from equi_export.compiler.log import Log
-from equi_export.compiler.options import Options
 from equi_export.compiler.passes import species, tidying
+from equi_export.compiler.passes.channels import drop_idle_channels
 from equi_export.compiler.passes.linear import fold_linear_maps
+from equi_export.compiler.passes.liveness import find_needed_terms
 from equi_export.compiler.passes.ranks import place_exchanges
 from equi_export.compiler.passes.runner import Pass, run_passes
 from equi_export.compiler.radial.idle import drop_idle_paths
@@ -18,6 +21,7 @@ from equi_export.compiler.radial.sharing import share_radial_functions
 from equi_export.compiler.radial.tables import tabulate_radial_functions
 from equi_export.compiler.radial.uses import find_radial_functions
 from equi_export.compiler.radial.visiting import order_visits
+from equi_export.compiler.radial_form import RadialForm
 from equi_export.compiler.tracing.signature import Axis, Signature
 from equi_export.compiler.tracing.trace import trace
 from equi_export.nn.recording import LAYER_OP, recording
@@ -29,24 +33,28 @@ _TIDYING: list[Pass[EnergyGraph]] = [
     tidying.undo_joins,
     tidying.evaluate_constants,
     tidying.inline_exponents,
+    fuse_convolutions,
+    multiply_before_gathering,
     species.drop_passing_checks,
 ]
 
 
-def energy_passes(target: Target, options: Options) -> list[Pass[EnergyGraph]]:
+def energy_passes(target: Target, form: RadialForm, log: Log) -> list[Pass[EnergyGraph]]:
     radial: list[Pass[EnergyGraph]] = []
-    if options.tabulate:
-        radial = [partial(tabulate_radial_functions, progress=options.log.stage)]
+    if form.table_precision:
+        radial = [partial(tabulate_radial_functions, form=form, progress=log.stage)]
     elif target.backend == "cpp":  # sharing counts the distinct lengths, and for that count a GPU would be waited for
         radial = [share_radial_functions]
     return [
         species.fold_species,
         tidying.spell_out_copies,
         # These two run parts of the graph, which they cannot do once it has exchanges.
-        partial(find_radial_functions, for_tables=bool(options.tabulate)),
+        find_radial_functions,
         species.find_pair_tables,
         place_exchanges,
+        find_needed_terms,
         partial(drop_idle_paths, keeps_weights=not radial),
+        drop_idle_channels,
         *radial,
         *([order_visits] if target.backend == "triton" else []),
         species.fold_pairs,

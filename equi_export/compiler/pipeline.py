@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 
 from equi_export.compiler.describe import describe
 from equi_export.compiler.destination import Destination
+from equi_export.compiler.indexing.convolutions import fuse_traced_convolutions
 from equi_export.compiler.inductor.compile import build
 from equi_export.compiler.inductor.fallback import hide_ops, hide_sorts_of_dynamic_size, resolve_ops
 from equi_export.compiler.inductor.products import keep_products_exact
@@ -18,12 +20,16 @@ from equi_export.compiler.inductor.workspace import workspace
 from equi_export.compiler.log import Log, Progress
 from equi_export.compiler.options import Options
 from equi_export.compiler.passes.runner import Pass, run_passes
+from equi_export.compiler.passes.tiles import tile_messages
 from equi_export.compiler.passes.unfused import measure_unfused_work
+from equi_export.compiler.radial.unfit import UnfitForTables
 from equi_export.compiler.subject import Subject
 from equi_export.compiler.subjects.opening import open_subject
+from equi_export.compiler.subjects.potential import PotentialSubject
 from equi_export.compiler.tracing.rewrites import simplify
 from equi_export.compiler.tracing.trace import Traced
 from equi_export.compiler.verification.first_run import first_run
+from equi_export.package.isolation import Child
 from equi_export.package.loader import Package
 from equi_export.package.machine import on_device
 from equi_export.torch_private.inductor import probing_the_compiler
@@ -61,7 +67,8 @@ def export(
         head: The head of a multi-head potential.
         elements: The symbols or atomic numbers that a potential's package keeps weights for. None: all.
         outputs: What a potential's package gives besides the usual, such as a MACE's "descriptors".
-        tabulate: Take a potential's radial functions from tables, to an error that the manifest gives.
+        tabulate: Whether a potential takes its radial functions from tables. None: the fastest form that meets the
+            bound of its float type. The manifest's `radial_form` and `radial_form_reason` say which, and why.
         fallback_ops: ATen ops, or their names, that LibTorch must run in the place of compiled code.
         cpu_arch: "native", or a level such as "x86-64-v3" for a package that runs on other CPUs.
         verify: Compare the package with `model`, at several sizes, before writing it.
@@ -69,21 +76,35 @@ def export(
             does not, and None prints them in a terminal or a notebook.
 
     Example:
-        >>> package = equi_export.export("mace.model", path="mace.pt2", tabulate=True)  # doctest: +SKIP
+        >>> package = equi_export.export("mace.model", path="mace.pt2", dtype=torch.float32)  # doctest: +SKIP
     """
     destination, ops, log = Destination(path), resolve_ops(fallback_ops), Log(progress)
     options = Options(dynamic_shapes, device, dtype, head, elements, outputs, tabulate, ops, cpu_arch, verify, log)
     with workspace(cpu_arch) as scratch:
         subject = open_subject(model, options, args, kwargs)
         with on_device(subject.device), probing_the_compiler():
-            traced, facts = subject.trace()
-            facts |= run_passes(_package_passes(subject, traced), traced.graph, log)
-            archive, traced = build(traced, subject, scratch)
-            package = first_run(archive, describe(subject, traced, facts), subject, traced)
+            package = _in_the_fastest_form(subject, scratch)
         log.stage("writing")
         destination.write(package)
     log.stage(f"wrote {package.path}")
     return package
+
+
+def _in_the_fastest_form(subject: Subject, scratch: Path) -> Package:
+    try:
+        return _package(subject, scratch)
+    except UnfitForTables as unfit:
+        assert isinstance(subject, PotentialSubject)
+        exact = subject.without_tables(str(unfit))
+    return _package(exact, scratch)
+
+
+def _package(subject: Subject, scratch: Path) -> Package:
+    with Child() as child:
+        traced, facts = subject.trace()
+        facts |= run_passes(_package_passes(subject, traced), traced.graph, subject.options.log)
+        archive, traced = build(traced, subject, scratch)
+        return first_run(archive, describe(subject, traced, facts), subject, traced, child)
 
 
 def _package_passes(subject: Subject, traced: Traced) -> list[Pass[fx.GraphModule]]:
@@ -94,8 +115,9 @@ def _package_passes(subject: Subject, traced: Traced) -> list[Pass[fx.GraphModul
     ]
     return [
         simplify,
+        *([fuse_traced_convolutions] if subject.kind == "module" else []),
         partial(measure_unfused_work, traced_sizes=traced.traced_sizes),
         partial(hide_ops, ops=subject.options.fallback_ops),
-        *(gpu_passes if subject.device.type == "cuda" else []),
+        *(gpu_passes if subject.device.type == "cuda" else [tile_messages]),
         hide_sorts_of_dynamic_size,
     ]

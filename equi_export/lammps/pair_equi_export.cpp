@@ -278,7 +278,7 @@ class PairEquiExport : public Pair {
     const bool is_random = !modify->get_fix_by_style("^gcmc").empty() || !modify->get_fix_by_style("^widom").empty();
     error->one(FLERR, "pair_style equi_export: atoms {} and {} are {:.3g} Angstrom apart, and the package needs more than {}{}",
                atom->tag ? atom->tag[i] : i, atom->tag ? atom->tag[j] : j, distance, package->shortest_edge,
-               is_random ? ". For random insertions, give fix gcmc an overlap_cutoff, or export without tables" : "");
+               is_random ? ". For random insertions, export the model again, without --tabulate" : "");
   }
 
   void tally(const double* energies, const double* gradients) {

@@ -119,5 +119,5 @@ def check_shortest_edge(manifest: Manifest, length: float) -> None:
     if (tables := manifest["tables"]) and length < shortest_allowed_edge(manifest):
         raise ValueError(
             f"edge_vectors holds an edge of {length:.3g} Å, and this package's tables end at "
-            f"{tables['shortest']:g} Å. Move the atoms apart, or export without tables."
+            f"{tables['shortest']:g} Å. Move the atoms apart, or export the model again with `tabulate` unset."
         )

@@ -69,9 +69,12 @@ class Manifest(TypedDict, total=False):
     elements: list[int]
     head: str | None
     heads: list[str]  # all that the model has
+    radial_form: str  # "tables" or "exact"
+    radial_form_reason: str
     tables: TableFacts | None
     exchanges: list[int] | None
     dropped: dict[str, str]
+    narrowed: dict[str, str]
     reference_energies: list[float]
     extra_inputs: list[dict[str, Any]]  # the fields of an `Input`
     descriptor_layers: list[list[int]] | None  # for each, its width and how many of its first columns are invariant

@@ -9,7 +9,7 @@ from torch import Tensor
 from equi_export.package import fields
 from equi_export.package.fields import Inputs
 
-CLOSEST_PAIRS = "on pairs from 0.25 Å"
+CLOSEST_PAIRS, OVERLAPPING_PAIRS = "on pairs from 0.25 Å", "on pairs from 0.1 Å"
 
 
 def _graph(numbers: Tensor, positions: Tensor, edge_index: Tensor, **others: Tensor) -> Inputs:
@@ -42,6 +42,12 @@ def _pairs(numbers: Tensor, shortest: float, longest: float) -> Inputs:
     ends = directions * torch.linspace(shortest, longest, count, dtype=torch.float64)[:, None]
     atoms = torch.arange(2 * count)
     return _graph(numbers, torch.stack([0 * ends, ends], 1).flatten(0, 1), torch.stack([atoms, atoms ^ 1]))
+
+
+def overlapping_pairs(elements: Sequence[int]) -> Inputs:
+    """Return pairs like those that a line search or a random insertion may try."""
+    with torch.device("cpu"):
+        return _pairs(_shuffled(elements, 6, torch.Generator().manual_seed(0)), 0.1, 0.2)
 
 
 def lone_atoms(elements: Sequence[int]) -> Inputs:

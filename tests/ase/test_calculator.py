@@ -127,7 +127,7 @@ def test_dispersion_is_maces(options, package, model_file, float64):
         ({"head": "other"}, "exported with head='Default'"),
         ({"default_dtype": "float32"}, "exported with dtype='float64'"),
         ({"default_dtype": "half"}, "float32 or float64"),
-        ({"tabulate": True}, "exported with tabulate=False"),
+        ({"tabulate": False}, "exported with tabulate=True"),
         ({"elements": ["Au"]}, "without some of these elements"),
         ({"outputs": ["descriptors"]}, "without some of these elements or outputs"),
         ({"energy_units_to_eV": 27.2}, "only energy_units_to_eV=1.0"),

@@ -23,7 +23,7 @@ from tests.gpu_support import (
 )
 from tests.mace_models import source
 from tests.potentials.test_mace import run_with_torch_alone
-from tests.support import assert_matches, graph, properties, structures, to_device, water
+from tests.support import assert_matches, graph, properties, structures, to_device, water, with_short_tables
 from tests.workloads import mace_calculator, perovskite
 
 pytestmark = ON_A_GPU
@@ -81,17 +81,23 @@ def test_a_system_past_32767_edges_matches(cuda_package):
     assert ours._members[0].neighbours.pairs.shape[1] > 35_000
 
 
-@pytest.mark.parametrize(("fault", "message"), [("vectors[-1] = 0.05", "tables end"), ("ends[0, -1] = 500", "range")])
-def test_a_bad_edge_past_the_32767th_fails_the_packages_own_assertion(fault, message, cuda_package, tmp_path):
+def test_a_pair_at_a_tenth_of_an_angstrom_matches(cuda_package):
+    atoms = pair("OTi", 0.1)
+    assert_matches(
+        Calculator(cuda_package()).get_forces(atoms), mace_calculator(source("mp0", "toy")).get_forces(atoms), 5e-5
+    )
+
+
+def test_a_bad_edge_past_the_32767th_fails_the_packages_own_assertion(cuda_package, tmp_path):
     torch.save(inputs := graph(perovskite((5, 5, 4)), 6.0, torch.float32), tmp_path / "inputs.pt")
     assert len(inputs[2]) > 35_000
-    code = f"""
+    code = """
 import sys, torch, torch._inductor.codecache
 numbers, ends, vectors, owned = (x.cuda() for x in torch.load(sys.argv[2]))
-{fault}
+ends[0, -1] = 500
 torch._inductor.aoti_load_package(sys.argv[1])(numbers, ends, vectors, owned)["forces"].cpu()
 """
-    assert message in stderr_of_failure(code, cuda_package(), tmp_path / "inputs.pt")
+    assert "range" in stderr_of_failure(code, cuda_package(), tmp_path / "inputs.pt")
 
 
 def test_a_cuda_package_needs_only_torch_and_leaves_its_inputs_alone(cuda_package, tmp_path):
@@ -109,7 +115,7 @@ def pair(symbols, distance):
 
 
 def test_bad_input_is_an_ordinary_error_and_the_gpu_lives_on(cuda_package, tmp_path, capsys):
-    calculator = Calculator(cuda_package())
+    calculator = Calculator(path := with_short_tables(cuda_package(), tmp_path / "short.pt2"))
     expected = calculator.get_forces(pair("OTi", 0.21))
     for atoms, message in [
         (pair("OTi", 0.19), "tables end at 0.2"),  # with no new neighbour list
@@ -121,7 +127,7 @@ def test_bad_input_is_an_ordinary_error_and_the_gpu_lives_on(cuda_package, tmp_p
             with pytest.raises(ValueError, match=message):
                 calculator.get_forces(atoms)
         ase.io.write(tmp_path / "bad.extxyz", atoms)
-        assert cli.main(["run", str(cuda_package()), str(tmp_path / "bad.extxyz"), "-o", str(tmp_path / "o.extxyz")])
+        assert cli.main(["run", str(path), str(tmp_path / "bad.extxyz"), "-o", str(tmp_path / "o.extxyz")])
         assert message.split()[-1] in capsys.readouterr().err
     assert_matches(calculator.get_forces(pair("OTi", 0.21)), expected, 2e-5)
 

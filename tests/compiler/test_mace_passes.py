@@ -9,7 +9,6 @@ import equi_export
 from equi_export.ase import Calculator
 from equi_export.compiler.graph import Layer
 from tests.mace_models import VARIANTS
-from tests.potentials.test_mace import run_with_torch_alone
 from tests.support import assert_matches, frozen_subject, graph, properties, properties_of_outputs, small_mace
 from tests.workloads import mace_calculator, mace_of_shape, perovskite, with_idle_paths
 
@@ -63,7 +62,7 @@ def test_idle_paths_are_dropped_and_no_denormal_is_left(factor, dtype, tabulate,
     model = with_idle_paths(mace_of_shape("mp0", "toy"), factor)
     model.interactions[0].linear.weight.data[:3] = 1e-41
     subject, manifest = frozen_subject(model, tabulate, dtype=dtype)
-    assert manifest["dropped"] == ({"interactions.1.conv_tp.product.f": "2 of 4 paths"} if idle else {})
+    assert manifest["dropped"] == ({"interactions.1.conv_tp.f": "2 of 4 paths"} if idle else {})
     assert "spread" not in subject.module.energy.code  # the next layer reads the live columns alone
     for x in subject.module.energy.state_dict().values():
         assert not x.is_floating_point() or (x[x != 0].abs() >= torch.finfo(x.dtype).tiny).all()
@@ -85,7 +84,7 @@ def test_tables_are_smooth_and_right_down_to_short_distances(name, mace):
         outputs = function(*graph(dimer(distance), 7.0))
         return outputs["energies"].sum().item(), outputs["forces"][1].numpy() @ np.array([2, 3, 6]) / 7
 
-    distances = [0.21, 0.3, 0.33, 0.47, 0.8, 1.0, 1.57, 2.0, 3.21]
+    distances = [0.02, 0.1, 0.21, 0.3, 0.33, 0.47, 0.8, 1.0, 1.57, 2.0, 3.21]
     exact = np.abs([energy_and_force(distance, subject.reference)[1] for distance in distances])
     for i, distance in enumerate(distances):  # the round ones are knots
         force = energy_and_force(distance)[1]
@@ -97,14 +96,16 @@ def test_tables_are_smooth_and_right_down_to_short_distances(name, mace):
 
 
 @pytest.mark.slow
-def test_an_edge_shorter_than_the_tables_is_an_error_under_both_loaders(package_file, tmp_path):
+def test_tables_match_on_a_pair_at_a_tenth_of_an_angstrom(package_file, mace):
     package = equi_export.load(package_file("multi-head"))
     assert package.manifest["tables"]["pairs"] == 14  # of 15: the radii of H and Sr add up to those of O and Ti
     assert package.manifest["fallback_ops"].keys() == {"aten.exp.default"}
+    source = mace_calculator(mace("multi-head"), head="second")
+    for distance in (0.16, 0.1, 0.01):
+        assert_matches(Calculator(package).get_forces(dimer(distance)), source.get_forces(dimer(distance)), 5e-5)
+
+
+@pytest.mark.slow
+def test_a_stored_package_whose_tables_end_refuses_a_shorter_edge(package_file):
     with pytest.raises(ValueError, match=r"edge of 0\.15 Å.*tables end at 0\.2 Å"):
-        Calculator(package).get_forces(dimer(0.15))
-    calls = [graph(dimer(distance), 6.0, torch.float32) for distance in (0.15, 0.3)]
-    (refused, accepted), log = run_with_torch_alone(package.path, calls, tmp_path)
-    assert refused == "error"
-    assert "where the tables end" in log
-    assert_matches(accepted, package(*calls[1]))
+        Calculator(package_file("short tables")).get_forces(dimer(0.15))

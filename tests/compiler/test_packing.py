@@ -23,9 +23,9 @@ def unpacked(words):
 def test_packing_keeps_an_intervals_ends_and_stays_within_its_bound(scale, zeroed, wide):
     quintics = scale * torch.randn(50, 6, 7, dtype=torch.float64 if wide else torch.float32)
     quintics[:, sorted(zeroed)] = 0
-    quartics, words = packing.quartics(quintics.double()), packing.packed(quintics)
+    words, lossy = packing.packed(quintics), packing.lossy_coefficients(quintics.double())
     found, rounding = values_and_slopes(unpacked(words)), 4e-6 * scale
     torch.testing.assert_close(found[0, [0, -1]], values_and_slopes(quintics)[0, [0, -1]], rtol=0, atol=rounding)
-    errors = (found - values_and_slopes(quartics)).abs().amax(3)
-    assert (errors <= packing.rounding_errors(BASIS, quartics[:, 3:].abs().amax(2)) + rounding).all()
+    errors = (found - values_and_slopes(quintics)).abs().amax((1, 3))
+    assert (errors <= packing.largest_errors(lossy.abs().amax(2)) + rounding).all()
     assert (words[:, 3].abs() >= torch.finfo(torch.float32).tiny).all()  # nothing may flush it to zero

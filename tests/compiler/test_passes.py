@@ -6,12 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import equi_export
-from equi_export.compiler.radial import tables
+from equi_export.compiler.radial import knots, tables
 from equi_export.kernels.distinct import find_distinct
-from equi_export.potentials.contract import source_outputs
 from tests.kernels.block_cases import assert_product_is_right, block_matrices
 from tests.support import assert_matches, frozen_subject
-from tests.toy_potential import ToyAdapter, ToyPotential, toy_graph
+from tests.toy_potential import ToyPotential, toy_graph
 
 
 @pytest.mark.sanitized
@@ -98,6 +97,51 @@ def test_a_function_with_a_jump_is_not_tabulated():
         frozen_subject(Varied(lambda lengths, *_: lengths + (lengths > 2.2345)).double(), tabulate=True)
 
 
+def pair_of(subject, distance):
+    vectors = distance * torch.tensor([[0.6, 0, 0.8], [-0.6, 0, -0.8]], dtype=torch.float64)
+    return subject.placed(
+        [torch.tensor([1, 8]), torch.tensor([[0, 1], [1, 0]]), vectors, torch.ones(2, dtype=torch.bool)]
+    )
+
+
+@pytest.mark.parametrize("cutoff", [4.0, 3.84, 3.87])
+def test_tables_take_every_distance_down_to_zero(cutoff):
+    model = Varied(lambda lengths, *_: torch.sin(3 * lengths) / lengths + lengths).double()
+    model.cutoff = cutoff
+    subject, manifest = frozen_subject(model, tabulate=True)
+    assert manifest["tables"]["shortest"] == 0
+
+    @given(st.floats(-7, 0.3))
+    def matches(exponent):
+        inputs = pair_of(subject, 10**exponent)
+        ours, theirs = subject.module(*inputs), subject.reference(*inputs)
+        assert_matches([ours["energies"], ours["forces"]], [theirs["energies"], theirs["forces"]], 5e-5)
+
+    matches()
+
+
+def test_tables_that_were_asked_for_end_before_a_pole_and_refuse_shorter_edges():
+    model = Varied(lambda lengths, *_: lengths.log()).double()
+    with pytest.warns(UserWarning, match=r"not smooth between 0\.0 and 0\.1 Å.*refuses edges under 0\.2 Å"):
+        subject, manifest = frozen_subject(model, tabulate=True)
+    assert manifest["tables"]["shortest"] == 0.2
+    assert_matches(subject.module(*pair_of(subject, 0.21)), subject.reference(*pair_of(subject, 0.21)), 1e-5)
+    with pytest.raises(RuntimeError, match="where the tables end"):
+        subject.module(*pair_of(subject, 0.19))
+
+
+def test_many_pairs_are_fitted_as_a_few_are(monkeypatch):
+    model = Varied(RADIAL["ordered pair"][0]).double()
+    _, together = frozen_subject(model, tabulate=True)
+    for module in (tables, knots):
+        monkeypatch.setattr(module, "PAIRS_AT_A_TIME", 1)
+    threads = torch.get_num_threads()
+    subject, apart = frozen_subject(model, tabulate=True)
+    assert apart["tables"] == pytest.approx(together["tables"], rel=1e-3)
+    assert torch.get_num_threads() == threads
+    assert_frozen_matches(subject, 1e-5)
+
+
 @pytest.mark.parametrize("name", RADIAL)
 def test_rows_that_each_call_computes_equal_the_stored_ones(name, monkeypatch):
     model = Varied(RADIAL[name][0]).double()
@@ -115,15 +159,6 @@ def test_rows_that_each_call_computes_equal_the_stored_ones(name, monkeypatch):
 @pytest.mark.parametrize("tabulate", [False, True])
 def test_channels_that_fill_whole_vectors_are_laid_out_in_runs(tabulate):
     assert_frozen_matches(frozen_subject(ToyPotential(32).double(), tabulate)[0], 1e-5 if tabulate else 1e-10)
-
-
-@pytest.mark.slow
-def test_a_users_own_potential_exports_with_tables():
-    model, inputs = ToyPotential(), toy_graph(30)
-    package = equi_export.export(model, tabulate=True)
-    assert package.manifest["tables"]
-    with equi_export.backend("aten"):
-        assert_matches(package(*inputs), source_outputs(ToyAdapter(model, None), model, *inputs), 2e-5)
 
 
 def test_the_dump_has_the_graph_after_each_pass_in_order(tmp_path, monkeypatch):

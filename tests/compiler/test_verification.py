@@ -21,7 +21,9 @@ from tests.workloads import MP_ELEMENTS
 
 def verify(model, change=lambda results: results):
     subject = subject_of(model)
-    return verify_potential(lambda calls: change([subject.module(*inputs) for inputs in calls]), subject, False, True)
+    return verify_potential(
+        lambda calls: change([subject.module(*inputs) for inputs in calls]), subject, {"tables": None}
+    )
 
 
 def keep_only(monkeypatch, *kept):

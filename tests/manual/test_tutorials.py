@@ -63,7 +63,7 @@ def test_a_users_own_potential_in_cuequivariance_becomes_a_package(tmp_path, mon
     exec(snippets("docs/tutorials/2-your-own-model.md"), tutorial := {})
     manifest = tutorial["package"].manifest
     assert "cpp" in manifest["backends"].values()
-    assert (manifest["layers"], manifest["tables"]) == (1, None)
+    assert (manifest["layers"], manifest["radial_form"]) == (1, "tables")
 
     liquid = liquid_water(10)
     liquid.calc = Calculator("potential.pt2")

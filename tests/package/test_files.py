@@ -130,7 +130,7 @@ def test_the_readmes_commands(package, tmp_path, monkeypatch):
     torch.save(torch.nn.Identity(), "mace.model")
     commands = [shlex.split(line, comments=True) for line in snippets("README.md", "sh").splitlines()]
     assert [cli.main(words[1:]) for words in commands if words[0] == "equi-export"] == [0, 0, 0]
-    assert exports[0]["tabulate"]
+    assert exports[0]["tabulate"] is None
     assert "forces" in (tmp_path / "results.extxyz").read_text()
 
 

@@ -36,4 +36,4 @@ def test_so_has_a_frozen_one_also_with_tables(case, tabulate):
     subject, manifest = frozen_subject(model, tabulate, elements=["H", "O"])
     assert bool(manifest["tables"]) == tabulate
     assert_matches(subject.module(*graph(atoms, 6.7))["forces"], forces, 2e-5 if tabulate else 1e-6)
-    assert verify_potential(lambda calls: [subject.module(*inputs) for inputs in calls], subject, tabulate, True)
+    assert verify_potential(lambda calls: [subject.module(*inputs) for inputs in calls], subject, manifest)

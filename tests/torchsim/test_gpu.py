@@ -82,7 +82,6 @@ def test_batched_dynamics_follows_ases_with_the_source_model(package, sevennet):
     [
         (Atoms("Og"), "118|Og"),
         (Atoms("OH"), "same position"),
-        (Atoms("OH", positions=[(0, 0, 0), (0, 0, 0.1)]), "tables end"),
         (Atoms("OH", positions=[(0, 0, 0), (np.nan, 0, 1)]), "not finite"),
     ],
 )

@@ -46,13 +46,15 @@ def run_widened(module: fx.GraphModule, *inputs: Tensor) -> Any:
     return Probe(module, *inputs)[output]
 
 
-def widened_copy(module: fx.GraphModule) -> fx.GraphModule:
-    """Return a copy that computes in float64, on the same device."""
-    wide = copy.deepcopy(module).double()
+def widened_copy(module: fx.GraphModule, device: torch.device) -> fx.GraphModule:
+    """Return a copy that computes in float64, on `device`."""
+
+    def changed(x: Any) -> Any:
+        return _widened(x) if isinstance(x, torch.dtype) else device if isinstance(x, torch.device) else x
+
+    wide = copy.deepcopy(module).to(device).double()
     for node in wide.graph.nodes:
-        node.args, node.kwargs = fx.node.map_aggregate(  # type: ignore[misc, assignment]
-            (node.args, node.kwargs), lambda x: _widened(x) if isinstance(x, torch.dtype) else x
-        )
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), changed)  # type: ignore[misc, assignment]
     wide.recompile()
     return wide
 
@@ -73,7 +75,7 @@ def agree(first: Tensor, second: Tensor) -> bool:
 
 
 def along_x(lengths: Tensor) -> Tensor:
-    return torch.nn.functional.pad(lengths[:, None], (0, 2))
+    return lengths[:, None] * (torch.arange(3, device=lengths.device) == 0)
 
 
 def probing_inputs(species: Tensor, cutoff: float) -> tuple[Tensor, ...]:

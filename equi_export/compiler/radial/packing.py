@@ -5,13 +5,12 @@ few digits. Whatever is taken from one is made up for in the lower ones, so that
 as they were, and the energy is continuous.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from equi_export.polynomial.weights import SHORT_FLOAT_BITS
-
-# The places in an interval at which the errors of a packed quartic peak.
-SAMPLES = (-0.98, -0.75, -0.5, 0.0, 0.5, 0.75, 0.98)
+from equi_export.polynomial.weights import DEGREE, SHORT_FLOAT_BITS
 
 _SHIFT = 32 - SHORT_FLOAT_BITS
 _LOW_BITS = (1 << SHORT_FLOAT_BITS) - 1
@@ -37,12 +36,23 @@ def packed(quintics: Tensor) -> Tensor:
     return torch.stack([(c0 - lost4).float(), (c1 + lost3).float(), (c2 + 2 * lost4).float(), word], 1)
 
 
-def rounding_errors(basis: Tensor, largest: Tensor) -> Tensor:
-    """Return the most by which `packed` can change a quartic: [value or slope, places, intervals].
+def lossy_coefficients(quintics: Tensor) -> Tensor:
+    """Return those that `packed` rounds or drops: of the third, fourth and fifth power."""
+    return torch.cat([quartics(quintics)[:, 3:], quintics[:, 5:]], 1)
 
-    `basis` has the values and slopes of the powers at those places, and `largest` each interval's largest coefficients
-    of the third and the fourth power.
+
+def largest_errors(largest: Tensor) -> Tensor:
+    """Return the most by which `packed` can change a quintic: [value or slope, intervals].
+
+    `largest` has the largest of each interval's `lossy_coefficients`.
     """
-    shapes = basis.new_tensor([[0, -1, 0, 1, 0, 0], [1, 0, -2, 0, 1, 0]])
-    half_steps = basis.new_tensor([2.0 ** (SHORT_FLOAT_BITS - 24), 2.0 ** (_SHIFT - 24)])
-    return (basis @ shapes.T).abs() @ (largest * half_steps).T
+    basis = powers_and_slopes(torch.linspace(-1, 1, 41).tolist())
+    shapes = basis.new_tensor([[0, -1, 0, 1, 0, 0], [1, 0, -2, 0, 1, 0], [0, 1, 0, -2, 0, 1]])
+    lost_shares = basis.new_tensor([2.0 ** (SHORT_FLOAT_BITS - 24), 2.0 ** (_SHIFT - 24), 1])
+    return ((basis @ shapes.T).abs() @ (largest * lost_shares).T).amax(1)
+
+
+def powers_and_slopes(places: Sequence[float]) -> Tensor:
+    """Return [value or slope, places, powers] for the powers of a quintic."""
+    t, powers = torch.tensor(places, dtype=torch.float64, device="cpu")[:, None], torch.arange(DEGREE + 1, device="cpu")
+    return torch.stack([t**powers, powers * t ** (powers - 1).clamp(min=0)])

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, fx
 
-from equi_export.compiler.graph import EnergyGraph, Target
+from equi_export.compiler.graph import EnergyGraph
 from equi_export.compiler.passes.linear import fold_linear_maps
 from equi_export.compiler.radial.feeding import column_orders, connect
 from equi_export.compiler.radial.pairs import Pairs
@@ -40,15 +40,19 @@ class _WithSlopes(torch.nn.Module):
 
 
 def traced_with_slopes(
-    part: fx.GraphModule, pairs: Pairs, layouts: Sequence[ColumnOrder] | None, dtype: torch.dtype, target: Target
+    part: fx.GraphModule, pairs: Pairs, layouts: Sequence[ColumnOrder] | None, dtype: torch.dtype, device: torch.device
 ) -> fx.GraphModule:
     """Return a graph from the pairs and lengths of some edges to each function's values and slopes, in turn."""
-    module = _WithSlopes(part, pairs, layouts).to(target.device)
-    example = [torch.ones(_EXAMPLE_EDGES, dtype=kind, device=target.device) for kind in (torch.int64, dtype)]
+    module = _WithSlopes(part, pairs, layouts).to(device)
+    example = [torch.ones(_EXAMPLE_EDGES, dtype=kind, device=device) for kind in (torch.int64, dtype)]
     traced = trace(module, Signature(module, example, {}), [{0: Axis(required=True, name="U")}] * 2)
     simplify(traced.graph)
-    graph = EnergyGraph(traced.graph, target, pairs.count, pairs.cutoff)
-    if target.backend == "cpp":
+    return traced.graph
+
+
+def with_block_products(functions: fx.GraphModule, part: EnergyGraph) -> fx.GraphModule:
+    graph = EnergyGraph(functions, part.target, part.count, part.cutoff)
+    if part.target.backend == "cpp":
         fold_linear_maps(graph)
     return graph.tidy()
 
@@ -57,7 +61,8 @@ class SharedFunctions(torch.nn.Module):
     def __init__(self, part: EnergyGraph, layouts: Sequence[ColumnOrder], dtype: torch.dtype) -> None:
         super().__init__()
         self.pairs = Pairs(part)
-        self.functions = traced_with_slopes(part.module, self.pairs, layouts, dtype, part.target)
+        functions = traced_with_slopes(part.module, self.pairs, layouts, dtype, part.target.device)
+        self.functions = with_block_products(functions, part)
 
     def forward(
         self, species: Tensor, centres: Tensor, neighbours: Tensor, vectors: Tensor, inside: Tensor

@@ -5,70 +5,120 @@ edges fall in, from the radial networks in float64. Nothing is kept, so no resul
 """
 
 import functools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from equi_export.compiler.analysis.probe import run_widened, widened_copy
-from equi_export.compiler.graph import EnergyGraph, Target
-from equi_export.compiler.log import Progress
+from equi_export.compiler.graph import EnergyGraph, Target, call_of
+from equi_export.compiler.log import Progress, warn
 from equi_export.compiler.radial.feeding import column_orders, connect
-from equi_export.compiler.radial.knots import TOLERANCE, ZONE, Intervals, Knots
+from equi_export.compiler.radial.knots import PAIRS_AT_A_TIME, Demands, Functions, Intervals, Knots, NotSmooth, Zones
 from equi_export.compiler.radial.last_layer import without_last_layers
 from equi_export.compiler.radial.packing import packed
 from equi_export.compiler.radial.pairs import Pairs
-from equi_export.compiler.radial.sharing import traced_with_slopes
+from equi_export.compiler.radial.sharing import traced_with_slopes, with_block_products
+from equi_export.compiler.radial.unfit import UnfitForTables
+from equi_export.compiler.radial_form import TOLERANCES, RadialForm
 from equi_export.kernels.assertions import declared_in_range, require
 from equi_export.kernels.block_matrix import Block, BlockMatrix
 from equi_export.kernels.block_product import BlockProduct
 from equi_export.kernels.distinct import distinct_rows
+from equi_export.kernels.selection import backend
 from equi_export.package.manifest import Manifest, TableFacts
 from equi_export.polynomial.weights import ColumnOrder
 
 MAX_STORED_BYTES = 2**26
+# In Å. Many radial functions divide by the length, so the first knot cannot be at 0. Its quintic serves down to there.
+_FIRST_KNOT = 1e-5
+# Where the tables end if a function has a pole at 0.
+_SHORTEST_WITH_A_POLE = 0.2
 
 
-def tabulate_radial_functions(graph: EnergyGraph, progress: Progress) -> Manifest:
+def tabulate_radial_functions(graph: EnergyGraph, form: RadialForm, progress: Progress) -> Manifest:
+    """Tables that were asked for may end short of a length of 0, where a function cannot be followed that far."""
+    if not graph.radial_uses:
+        raise UnfitForTables("the model has no learned function of an edge's length and elements alone")
+    for name in _untabulated_convolutions(graph):
+        (warn if form.was_asked_for else progress)(
+            f"left the weights of {name} untabulated: they depend on more than an edge's length and elements"
+        )
     layouts = column_orders(graph, tabulate=True)
-    tables = Tables(graph.radial_part, layouts, [use.dtype for use in graph.radial_uses], progress)
+    dtypes = [use.dtype for use in graph.radial_uses]
+    fit = functools.partial(Tables, graph.radial_part, layouts, dtypes, form.table_precision, progress)
+    try:
+        tables = fit(shortest=0.0)
+    except NotSmooth as failure:
+        if not form.was_asked_for or failure.start >= _SHORTEST_WITH_A_POLE:
+            raise
+        warn(f"found that {failure}. The package refuses edges under {_SHORTEST_WITH_A_POLE} Å.")
+        tables = fit(shortest=_SHORTEST_WITH_A_POLE)
     graph.table_rows = connect(graph, layouts, tables)
     return {"tables": tables.facts}
 
 
+def _untabulated_convolutions(graph: EnergyGraph) -> list[str]:
+    served = {use.layer for use in graph.radial_uses}
+    kernels = [node for node in graph.nodes if (layer := graph.layer(node)) is not None and layer.has_kernel]
+    return [graph.layer_name(node) for node in kernels if node not in served and len(call_of(node).indices) > 1]
+
+
 class Tables(torch.nn.Module):
     def __init__(
-        self, part: EnergyGraph, layouts: Sequence[ColumnOrder], dtypes: Sequence[torch.dtype], progress: Progress
+        self,
+        part: EnergyGraph,
+        layouts: Sequence[ColumnOrder],
+        dtypes: Sequence[torch.dtype],
+        precision: Any,
+        progress: Progress,
+        shortest: float,
     ) -> None:
         super().__init__()
         pairs, target = Pairs(part), part.target
         hidden, last_layers = without_last_layers(part)
         matrices = [None if x is None else x[:, layout.columns] for x, layout in zip(last_layers, layouts)]
-        functions = functools.partial(pairs.with_slopes, functools.partial(run_widened, hidden))
-        is_packed = any(layout.is_packed for layout in layouts)
-        knots = Knots(functions, matrices, pairs.ends.shape[1], pairs.cutoff, is_packed, progress)
-        intervals = knots.intervals
-        self.pairs, self.zones, self.shortest = pairs, knots.zones, knots.shortest
+
+        @functools.cache
+        def in_float64(device: torch.device) -> fx.GraphModule:
+            with backend("aten"):
+                return traced_with_slopes(widened_copy(hidden, device), pairs, None, torch.float64, device)
+
+        is_packed, is_tight = any(layout.is_packed for layout in layouts), precision == torch.float64
+        row_bytes = sum(layout.size * dtype.itemsize for layout, dtype in zip(layouts, dtypes))
+        # Packed and tight tables have more rows. Computing those in each call makes a GPU wait, or gains nothing.
+        most_stored = MAX_STORED_BYTES * (2 if is_packed or is_tight else 1) / row_bytes
+        demands = Demands(TOLERANCES[precision], is_packed, most_stored if is_tight else math.inf)
+        self.pairs, self.shortest, self.zones = pairs, shortest, Zones.between(shortest or _FIRST_KNOT, pairs.cutoff)
+        demands.check_size(pairs.ends.shape[1] * self.zones.fewest_intervals)
+        functions: Functions = functools.partial(pairs.with_slopes, functools.partial(run_widened, hidden))
+        if pairs.ends.shape[1] > PAIRS_AT_A_TIME:  # tracing takes a second, and then halves the work
+            functions = functools.partial(_in_pairs, in_float64(torch.device("cpu")))
+        knots = Knots(functions, matrices, pairs.ends.shape[1], self.zones, demands, progress)
+        count = len(knots.intervals.pairs)
+        is_stored = count <= most_stored
+        # The number of rows is compiled in. Rounded up, it is likely to be the same for another set of weights.
+        spare = pairs.ends.shape[1] * 2 ** math.ceil(math.log2(count / pairs.ends.shape[1])) - count
+        intervals = Intervals(*(torch.cat([x, x[-1:].expand(spare)]) for x in knots.intervals))
         self.starts, self.counts, self.middles = map(torch.nn.Buffer, (knots.starts, knots.counts, intervals.middles))
         self.rates = torch.nn.Buffer(torch.where(intervals.radii > 0, 1 / intervals.radii, 0))
 
-        size = len(intervals.pairs) * sum(layout.size * dtype.itemsize for layout, dtype in zip(layouts, dtypes))
         self.rows: torch.nn.Module
-        # Packed tables have more rows, and on a GPU computing them adds a wait to each call.
-        is_stored = size <= MAX_STORED_BYTES * (2 if is_packed else 1)
         if is_stored:
             self.rows = _StoredRows(intervals.quintics(functions), matrices, layouts, dtypes)
         else:
-            in_float64 = traced_with_slopes(widened_copy(hidden), pairs, None, torch.float64, target)
-            self.rows = _ComputedRows(in_float64, intervals, matrices, layouts, dtypes, target)
+            of_each_call = with_block_products(in_float64(target.device), part)
+            self.rows = _ComputedRows(of_each_call, intervals, matrices, layouts, dtypes, target)
         value_error, slope_error = knots.errors.tolist()
         self.facts: TableFacts = {
             "shortest": self.shortest,
             "pairs": pairs.ends.shape[1],
             "intervals": int((intervals.radii > 0).sum()),
-            "bytes": size,
+            "bytes": count * row_bytes,
             "stored": is_stored,
-            "tolerance": TOLERANCE,
+            "tolerance": demands.tolerance,
             "value_error": value_error,
             "slope_error": slope_error,
         }
@@ -78,16 +128,14 @@ class Tables(torch.nn.Module):
     ) -> list[Tensor]:
         lengths = torch.linalg.vector_norm(vectors, dim=1)
         with torch.no_grad():
-            reached = require(
-                ~(lengths < self.shortest),
-                f"edge_vectors holds an edge shorter than {self.shortest:g} A, where the tables end",
-            )
-            zones = (lengths - self.shortest) / ZONE
-            zone = torch.where(inside, zones.long().clamp(0, self.zones - 1), self.zones)
-            entry = self.pairs(species, centres, neighbours) * (self.zones + 1) + zone
+            positions, zones = self.zones.positions(lengths), self.zones.total
+            zone = torch.where(inside, positions.long().clamp(0, zones - 1), zones)
+            entry = self.pairs(species, centres, neighbours) * (zones + 1) + zone
             count = self.counts[entry]
-            part = torch.minimum(((zones - zone) * count).long(), count - 1).clamp(min=0)
-            intervals = torch.where(reached, self.starts[entry] + part, 0)
+            intervals = self.starts[entry] + torch.minimum(((positions - zone) * count).long(), count - 1).clamp(min=0)
+            if self.shortest:
+                message = f"edge_vectors holds an edge shorter than {self.shortest:g} A, where the tables end"
+                intervals = torch.where(require(~(lengths < self.shortest), message), intervals, 0)
             rows, tables = self.rows(intervals)
         places = (lengths - self.middles.to(lengths.dtype)[intervals]) * self.rates.to(lengths.dtype)[intervals]
         operands = [x for table in tables for x in (table, places.detach().to(table.dtype)[:, None])]
@@ -134,12 +182,14 @@ class _ComputedRows(torch.nn.Module):
 
     def forward(self, intervals: Tensor) -> tuple[Tensor, list[Tensor]]:
         used, rows = distinct_rows(intervals, len(self.pairs))
-        quintics = Intervals(self.pairs[used], self.middles[used], self.radii[used]).quintics(self._in_pairs)
+        intervals_used = Intervals(self.pairs[used], self.middles[used], self.radii[used])
+        quintics = intervals_used.quintics(functools.partial(_in_pairs, self.functions))
         return rows, [layer(x.to(dtype)) for x, layer, dtype in zip(quintics, self.last_layers, self.dtypes)]
 
-    def _in_pairs(self, pairs: Tensor, lengths: Tensor) -> list[tuple[Tensor, Tensor]]:
-        outputs = self.functions(pairs, lengths)
-        return list(zip(outputs[::2], outputs[1::2]))
+
+def _in_pairs(functions: fx.GraphModule, pairs: Tensor, lengths: Tensor) -> list[tuple[Tensor, Tensor]]:
+    outputs = functions(pairs, lengths)
+    return list(zip(outputs[::2], outputs[1::2]))
 
 
 def _order(layout: ColumnOrder) -> Tensor:

@@ -9,31 +9,17 @@ from equi_export.compiler.analysis.dependence import On, Rows, dependence_of
 from equi_export.compiler.analysis.op_table import Kind, is_call_of, kind_of
 from equi_export.compiler.analysis.probe import Probe, agree, along_x, probing_inputs
 from equi_export.compiler.graph import EnergyGraph, Use, call_of, row_shape, tensors_of
-from equi_export.compiler.log import warn
 from equi_export.kernels.registry import lookup
-from equi_export.package.errors import ExportError
 from equi_export.polynomial.form import PER_ROW, Monomial, Polynomial, Slot
 from equi_export.polynomial.weights import is_linear_in
 
 aten = torch.ops.aten
 
 
-def find_radial_functions(graph: EnergyGraph, for_tables: bool) -> None:
+def find_radial_functions(graph: EnergyGraph) -> None:
     """Find the uses of each radial function that has a learned layer in it. Other ones are cheap as they are."""
     uses = graph.radial_uses = _confirmed(graph, _find_uses(graph))
     graph.radial_part = graph.extract([use.function for use in uses])
-    if not for_tables:
-        return
-    if not uses:
-        raise ExportError(
-            "tabulate=True found no learned function of an edge's length and elements alone. Export without tables."
-        )
-    for node in set(graph.nodes) - {use.layer for use in uses}:
-        if (layer := graph.layer(node)) is not None and layer.has_kernel and len(call_of(node).indices) > 1:
-            warn(
-                f"left the weights of {graph.layer_name(node)} untabulated: they depend on more than an edge's length "
-                "and elements"
-            )
 
 
 def _find_uses(graph: EnergyGraph) -> list[Use]:

@@ -14,6 +14,7 @@ from equi_export.compiler.graph import Target
 from equi_export.compiler.inductor.cuda_files import check_headers
 from equi_export.compiler.log import warn
 from equi_export.compiler.options import Options
+from equi_export.compiler.radial_form import first_choice
 from equi_export.compiler.source import SourceModel, moved, placed
 from equi_export.compiler.subject import Subject
 from equi_export.compiler.subjects.module import ModuleSubject
@@ -44,7 +45,7 @@ def open_subject(
     model, head = model_of(given, options.head)
     options = dataclasses.replace(options, head=head)
     options.log.stage("converting the model")
-    converted, outcomes = convert_with_outcomes(model)
+    converted, outcomes = convert_with_outcomes(model, for_export=True)
     converted.eval().requires_grad_(False)
     for outcome in outcomes:
         if outcome.needs_warning:
@@ -85,7 +86,8 @@ def _open_potential(
     axes += [{0: Axis(required=True, name=fields.ATOMS)} for _ in adapter.extra_inputs]
     reference = dataclasses.replace(source, call=functools.partial(source_outputs, adapter, outputs=outputs))
     precision = _precision(source, dtype)
-    return PotentialSubject(module, signature, axes, reference, target, dtype, precision, options, adapter)
+    form = first_choice(options.tabulate, dtype, target.backend)
+    return PotentialSubject(module, signature, axes, reference, target, dtype, precision, options, adapter, form)
 
 
 def _open_module(

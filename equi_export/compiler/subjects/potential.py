@@ -1,5 +1,6 @@
 """A potential, exported under the one signature that all potentials share."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,15 +9,18 @@ from torch import Tensor
 
 from equi_export.compiler.energy import energy_passes, trace_energy
 from equi_export.compiler.passes.runner import run_passes
+from equi_export.compiler.radial.unfit import UnfitForTables
+from equi_export.compiler.radial_form import RadialForm
 from equi_export.compiler.source import placed
 from equi_export.compiler.subject import Run, Subject
 from equi_export.compiler.tracing.trace import Traced
+from equi_export.compiler.verification.comparison import Disagreement
 from equi_export.compiler.verification.potentials import verify_potential
 from equi_export.compiler.verification.reach import settle_reach
 from equi_export.package import fields
 from equi_export.package.errors import ExportError
 from equi_export.package.known_answer import record_answer
-from equi_export.package.manifest import Manifest, is_local
+from equi_export.package.manifest import Manifest
 from equi_export.potentials.adapter import Adapter
 from equi_export.potentials.contract import Potential
 from equi_export.potentials.structures import cluster, small_molecule
@@ -29,6 +33,7 @@ _TYPICAL_ATOMS, _TYPICAL_SPACING, _TYPICAL_ELEMENTS = 14**3, 2.3, 3
 class PotentialSubject(Subject):
     module: Potential
     adapter: Adapter
+    form: RadialForm
     kind = "potential"
 
     def placed(self, graph: Sequence[Tensor], variant: int = 0) -> list[Tensor]:
@@ -36,6 +41,7 @@ class PotentialSubject(Subject):
 
     def frozen(self) -> tuple[torch.nn.Module, Manifest]:
         potential, adapter, options = self.module, self.adapter, self.options
+        options.log.stage(f"using {self.form}")
         try:
             graph = trace_energy(potential, self.signature.args, self.target, options.log)
         except Exception:
@@ -50,15 +56,23 @@ class PotentialSubject(Subject):
             "reference_energies": potential.reference_energies.tolist(),
             "extra_inputs": [one.described() for one in potential.extra_inputs],
             "descriptor_layers": adapter.descriptor_layers if "descriptors" in potential.extra_outputs else None,
+            "radial_form": self.form.name,
+            "radial_form_reason": self.form.reason,
             "tables": None,
             "exchanges": None,
             "dropped": {},
+            "narrowed": {},
         }
         if self.target.backend == "aten":  # the passes need our kernels
             return potential, facts
         with torch.device("cpu"):
-            facts |= run_passes(energy_passes(self.target, options), graph, options.log)
+            facts |= run_passes(energy_passes(self.target, self.form, options.log), graph, options.log)
         return potential.with_energy(graph.tidy(), facts["exchanges"] is not None), facts
+
+    def without_tables(self, reason: str) -> "PotentialSubject":
+        if self.form.was_asked_for:
+            raise ExportError(f"tabulate=True cannot be met: {reason}. Leave `tabulate` unset.")
+        return dataclasses.replace(self, form=RadialForm(None, reason))
 
     def typical_inputs(self) -> list[Tensor]:
         cutoff, elements = self.module.cutoff, self.module.elements
@@ -69,8 +83,12 @@ class PotentialSubject(Subject):
         return self.placed(fields.inputs_from(**{**given, **edges}))
 
     def check(self, run: Run, traced: Traced, manifest: Manifest) -> Manifest:
-        verify = self.options.verify
-        verified = verify_potential(run, self, bool(manifest["tables"]), is_local(manifest)) if verify else None
+        try:
+            verified = verify_potential(run, self, manifest) if self.options.verify else None
+        except Disagreement as failure:
+            if self.form.table_precision and not self.form.was_asked_for:
+                raise UnfitForTables(f"with tables, {failure.finding}") from failure
+            raise
         inputs = self._small_molecule()
         answer = record_answer(dict(zip(self.signature.tensors, inputs)), run([inputs])[0], self.precision)
         return {"verified": verified, "known_answer": answer}

@@ -17,6 +17,17 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 1e-2, tor
 Outputs = dict[str, Any]
 
 
+class Disagreement(ExportError):
+    """A package's numbers are not those that they should be."""
+
+    def __init__(self, finding: str) -> None:
+        super().__init__(f"verification failed: {finding}. No file was written.")
+        self.finding = finding
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Disagreement, (self.finding,)
+
+
 class Case(NamedTuple):
     description: str
     inputs: list[Tensor]
@@ -41,9 +52,9 @@ class Comparison:
             scale = max(largest, self.typical.setdefault(name, largest), floors.get(name, 0.0))
             tolerance = _tolerance(expected, self.precision)
             if not error <= tolerance * scale:
-                raise ExportError(
-                    f"verification failed: `{name}` differs from the source model's by {error:.3g}, where its "
-                    f"largest value is {scale:.3g} and {tolerance:g} of that is allowed ({where}). No file was written."
+                raise Disagreement(
+                    f"`{name}` differs from the source model's by {error:.3g}, where its largest value is "
+                    f"{scale:.3g} and {tolerance:g} of that is allowed ({where})"
                 )
             self.record["errors"][name] = max(self.record["errors"].get(name, 0.0), error / scale if scale else 0.0)
         self.record["shapes"].append(shapes)

@@ -12,7 +12,7 @@ from equi_export.compiler.subject import Run
 from equi_export.compiler.verification.comparison import TOLERANCES, Case, Comparison, Outputs, case_of, largest_finite
 from equi_export.package import fields
 from equi_export.package.errors import ExportError
-from equi_export.package.manifest import Verification
+from equi_export.package.manifest import Manifest, Verification, is_local
 from equi_export.potentials import structures
 
 if TYPE_CHECKING:
@@ -22,11 +22,14 @@ if TYPE_CHECKING:
 _DIFFERENCES = {True: (1e-5, 0.01), False: (3e-3, 0.05)}
 
 
-def verify_potential(run: Run, subject: PotentialSubject, is_tabulated: bool, is_local: bool) -> Verification:
+def verify_potential(run: Run, subject: PotentialSubject, manifest: Manifest) -> Verification:
     """Compare on made-up structures, and on two of them in one call. Raise unless they agree."""
-    elements, cutoff = subject.module.elements, subject.module.cutoff
-    cases = list(_potential_cases(subject, structures.verification_graphs(elements, cutoff)))
-    if is_local:
+    elements, cutoff, tables = subject.module.elements, subject.module.cutoff, manifest["tables"]
+    graphs = structures.verification_graphs(elements, cutoff)
+    if tables and not tables["shortest"]:
+        graphs[structures.OVERLAPPING_PAIRS] = structures.overlapping_pairs(elements)
+    cases = list(_potential_cases(subject, graphs))
+    if is_local(manifest):
         cases.append(_in_one_call(cases[1:3]))
     nudged = _nudged(cases[0].inputs, cutoff, subject.precision)
     calls = [subject.placed(structures.lone_atoms(elements)), *(case.inputs for case in cases), *nudged]
@@ -38,13 +41,13 @@ def verify_potential(run: Run, subject: PotentialSubject, is_tabulated: bool, is
     alone = torch.zeros(max(elements) + 1, dtype=torch.float64, device="cpu")
     alone[elements] = lone_atoms["energies"].cpu()
     rounding = 4 * torch.finfo(subject.precision).eps
-    comparison = Comparison(torch.float32 if is_tabulated else subject.precision)
+    comparison = Comparison(torch.float32 if tables and subject.form.was_asked_for else subject.precision)
     for case, actual in zip(cases, results):
         # Reference energies can be thousands of eV, and a share of those would hide any error in the rest.
         given = fields.by_name([x.cpu() for x in case.inputs])
         offsets, expected = alone[given["atomic_numbers"]] * given["owned"], case.expected
         noise = {"energies": rounding * offsets.abs()}
-        if case.description == structures.CLOSEST_PAIRS:
+        if case.description in (structures.CLOSEST_PAIRS, structures.OVERLAPPING_PAIRS):
             shaken = case_of(
                 subject, case.description, _stretched(case.inputs, 1 + TOLERANCES[comparison.precision])
             ).expected
