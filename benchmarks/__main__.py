@@ -36,9 +36,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--families", nargs="+", choices=families, default=["mpa0"], help="mpa0 is OMAT-0's too")
     add("--systems", nargs="+", choices=["SrTiO3", "melt", "water", "molecule", "stream"], default=["SrTiO3"])
     add("--commits", nargs="+", default=[], help="earlier commits as contenders, tabulated and on the CPU")
-    add("--idle", action="store_true", help="add the model with most paths of its last convolution switched off")
-    add("--all-elements", action="store_true", help="add a tabulated package for every element")
-    add("--shapes", nargs="+", choices=["toy", "small", "medium", "large"], default=["small", "medium", "large"])
+    add("--idle", action="store_true", help="give the model the zeros of the published MP-0 medium")
+    add(
+        "--all-elements",
+        action="store_true",
+        help="add packages for every element: the default one, and a tabulated one",
+    )
+    add(
+        "--shapes",
+        nargs="+",
+        choices=["toy", "small", "medium", "large", "published"],
+        default=["small", "medium", "large"],
+    )
     add("--atoms", nargs="+", type=int, default=[40, 320, 1080, 5000, 10000], help="of SrTiO3, rounded to whole cells")
     add("--peer-limit", type=int, help="the most atoms for mace-torch; default: 400 on a CPU")
     add("--prebuilt-graph", action=argparse.BooleanOptionalAction, help="time the model alone; default: on a GPU")

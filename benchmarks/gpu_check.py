@@ -43,6 +43,9 @@ def record(results: Path, result: Mapping[str, Any]) -> None:
     print(line[:2000], flush=True)
 
 
+_DEFAULT = "equi_export by default"  # in float32 it is the tabulated package again
+
+
 def stages(options: argparse.Namespace, work: Path) -> list[Stage]:
     toy, packages = options.rehearse, work / "models"
     model = ["--model", *(options.model or ("mpa0", "toy" if toy else "medium")), *["--rehearse"] * toy]
@@ -52,8 +55,8 @@ def stages(options: argparse.Namespace, work: Path) -> list[Stage]:
     layers += ["--ceiling-side", "64", "--layer-atoms", "2", "--channels", "2"] * toy
     layers += [*["--layers", "linear", "convolution"] * toy, "--without", "e3nn compiled"]
     sevennet = ["benchmarks.sevennet", "speed", *shared, "--out", packages, "--reuse"]
-    sevennet += ["--atoms", "5", "--models", "toy", "--without", "equi_export"] * toy
-    sevennet += ["--atoms", "1000", "--models", "7net-0"] * (not toy)
+    sevennet += ["--atoms", "5", "--models", "toy", "--without", "equi_export", _DEFAULT] * toy
+    sevennet += ["--atoms", "1000", "--models", "7net-0", "--without", _DEFAULT] * (not toy)
     tests = ["pytest", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
     tests += [f"--ignore={path}" for path in _files_without_gpu_tests()]
     tests += ["--collect-only", "-q"] if toy else ["-v", *["-n", "8"] * bool(importlib.util.find_spec("xdist"))]

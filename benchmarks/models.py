@@ -25,15 +25,16 @@ from tests.workloads import (
     melt,
     new_crystals,
     perovskite_of,
-    with_idle_paths,
+    with_idle_columns,
 )
 
 SYSTEMS = {"melt": melt, "water": liquid_water, "molecule": benzene_and_ethanol}
 _STREAM_CRYSTALS = 16
+_FORMS = {False: "", True: "tabulated", None: "default"}
 _EXPORTED: set[Path] = set()
 
 
-def _elements_for(family: str, tabulate: bool, atoms: Any) -> list[int] | None:
+def _elements_for(family: str, tabulate: bool | None, atoms: Any) -> list[int] | None:
     """Tables that depend on the elements are made for those of the system, as earlier commits need."""
     numbers = [8, 22, 38] if atoms is None else sorted(set(atoms.numbers.tolist()))
     return numbers if tabulate and family in ("mpa0", "mh1", "omol") else None
@@ -48,13 +49,11 @@ def _package_path(options: Any, *words: Any) -> tuple[Path, bool]:
 
 
 def package_file(
-    options: Any, family: str, shape: str, tabulate: bool, model: Callable[[], Any], atoms: Any = None
+    options: Any, family: str, shape: str, tabulate: bool | None, model: Callable[[], Any], atoms: Any = None
 ) -> Path:
     """Return a package for `atoms`, or for SrTiO3."""
     elements = _elements_for(family, tabulate, atoms)
-    path, is_missing = _package_path(
-        options, family, shape, options.device.type, tabulate and "tabulated", *elements or ()
-    )
+    path, is_missing = _package_path(options, family, shape, options.device.type, _FORMS[tabulate], *elements or ())
     if is_missing:
         equi_export.export(
             model(), path=path, device=options.device, dtype=torch.float32, tabulate=tabulate, elements=elements
@@ -63,9 +62,11 @@ def package_file(
 
 
 class Model:
-    def __init__(self, family: str, shape: str, options: Any) -> None:
+    def __init__(self, family: str, shape: str, options: Any, is_idle: bool = False) -> None:
         self.family, self.shape, self.options, self.device = family, shape, options, options.device
         self.source = mace_of_shape(family, shape)
+        if is_idle:
+            self.source, self.shape = with_idle_columns(self.source), f"{shape}-idle"
         self.variant = functools.cache(self._variant)
 
     def _variant(self, library: str) -> Any:
@@ -92,10 +93,6 @@ class Model:
     def file(self) -> Path:
         torch.save(self.source, path := self.options.out / f"{self.family}-{self.shape}-float64.model")
         return path
-
-    @functools.cached_property
-    def idle(self) -> Any:
-        return with_idle_paths(copy.deepcopy(self.source))
 
     def symmetrix(self, atoms: Any) -> Any:
         require_package("symmetrix")
@@ -136,17 +133,10 @@ class Model:
             subprocess.run(command, check=True, **settings_for(commit))
         return remote_step(commit, path, atoms)
 
-    def idle_contender(self, atoms: Any) -> Contender:
+    def calculator_for_all_elements(self, tabulate: bool | None) -> Any:
         from equi_export.ase import Calculator
 
-        path = package_file(self.options, self.family, f"{self.shape}-idle", True, lambda: self.idle, atoms)
-        step = ase_step(atoms, Calculator(path))
-        return Contender(step, lambda: relative_error([step(still=True)], [self.float64_forces(self.idle, atoms)]))
-
-    def calculator_for_all_elements(self, tabulate: bool) -> Any:
-        from equi_export.ase import Calculator
-
-        words = (self.family, self.shape, self.device.type, tabulate and "tabulated")
+        words = (self.family, self.shape, self.device.type, _FORMS[tabulate])
         path, is_missing = _package_path(self.options, *words)
         if is_missing:
             equi_export.export(self.source, path=path, device=self.device, dtype=torch.float32, tabulate=tabulate)
@@ -177,8 +167,10 @@ class Model:
             step = build(*arguments)
             return Contender(step, lambda: relative_error([step(still=True)], [expected()]))
 
-        def for_all() -> Contender:
-            return contender(ase_step, atoms, self.calculator_for_all_elements(True))
+        def for_all(tabulate: bool | None) -> Contender:
+            return contender(ase_step, atoms, self.calculator_for_all_elements(tabulate))
+
+        kinds = {"equi_export by default": None, "equi_export tabulated, all elements": True}
 
         libraries = ("e3nn", "e3nn compiled", "cuet", "OpenEquivariance")
         return {
@@ -190,21 +182,24 @@ class Model:
                 f"{commit} tabulated": functools.partial(contender, self.earlier_step, commit, atoms)
                 for commit in self.options.commits
             },
-            **({"equi_export tabulated, all elements": for_all} if self.options.all_elements else {}),
-            **({"equi_export tabulated, idle paths": lambda: self.idle_contender(atoms)} if self.options.idle else {}),
+            **{name: functools.partial(for_all, kind) for name, kind in kinds.items() if self.options.all_elements},
         }
 
 
 def run_models(options: Any) -> Iterator[list[Row]]:
     for family, shape in itertools.product(options.families, options.shapes):
-        model = Model(family, shape, options)
+        model = Model(family, shape, options, options.idle)
         systems = [("SrTiO3", perovskite_of(count)) for count in options.atoms if "SrTiO3" in options.systems]
         for system, atoms in [*systems, *((name, SYSTEMS[name]()) for name in options.systems if name in SYSTEMS)]:
-            case = {"part": "models", "case": f"{family} {shape}, {system}", "atoms": len(atoms)}
+            case = {"part": "models", "case": f"{family} {model.shape}, {system}", "atoms": len(atoms)}
             builders = {name: build for name, build in model.contenders(atoms).items() if name not in options.without}
             yield contest(case, builders, options.device, options.rounds)
         if "stream" in options.systems:
-            case = {"part": "models", "case": f"{family} {shape}, new compositions", "atoms": 10 * _STREAM_CRYSTALS}
+            case = {
+                "part": "models",
+                "case": f"{family} {model.shape}, new compositions",
+                "atoms": 10 * _STREAM_CRYSTALS,
+            }
             kinds = {"equi_export": False, "equi_export tabulated, all elements": True}
             builders = {name: functools.partial(model.stream_contender, kind) for name, kind in kinds.items()}
             yield contest(case, builders, options.device, options.rounds)

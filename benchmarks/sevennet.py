@@ -81,7 +81,11 @@ def main() -> int:
     for name in options.models if "speed" in options.parts else options.models[:1]:
         model = functools.partial(sevennet_model, name)
         calculators = {"e3nn": SevenNetCalculator(model(), file_type="model_instance", device=options.device)}
-        for label, tabulate in (("equi_export", False), ("equi_export tabulated", True)):
+        for label, tabulate in (
+            ("equi_export", False),
+            ("equi_export tabulated", True),
+            ("equi_export by default", None),
+        ):
             if label not in options.without:
                 calculators[label] = Calculator(package_file(options, "sevennet", name, tabulate, model))
         for atoms in map(perovskite_of, options.atoms) if "speed" in options.parts else ():
