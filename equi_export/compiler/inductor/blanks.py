@@ -5,6 +5,7 @@ a weight, and serves every model of the same architecture. The marks show where 
 """
 
 import hashlib
+import operator
 import re
 import zipfile
 import zlib
@@ -47,7 +48,7 @@ class Blanks:
         self.description: list[object] = []  # all that is left of them in the graph
         for one in graph_modules(module):
             _pad_small_floats(one)
-            for name, value in list(one.named_buffers(recurse=False, remove_duplicate=False)):
+            for name, value in _constants_of(one).items():
                 is_small = value.nbytes <= _SMALL_BYTES
                 kept = value.tolist() if is_small else None
                 self.description.append((name, value.shape, value.stride(), value.dtype, value.device, kept))
@@ -85,6 +86,12 @@ class Blanks:
                 filled.writestr(name, content)
 
 
+def _constants_of(module: fx.GraphModule) -> dict[str, Tensor]:
+    """`simplify` has made each a buffer. One that is not raises an error here, and does not slip into the cache."""
+    names = dict.fromkeys(str(node.target) for node in module.graph.find_nodes(op="get_attr"))
+    return {name: module.get_buffer(name) for name in names if isinstance(operator.attrgetter(name)(module), Tensor)}
+
+
 def _bytes_of(dense: Tensor) -> Tensor:
     """Return a view of a tensor with no gaps, as its memory holds it."""
     return dense.detach().as_strided([dense.numel()], [1]).view(torch.uint8)
@@ -92,7 +99,7 @@ def _bytes_of(dense: Tensor) -> Tensor:
 
 def _pad_small_floats(module: fx.GraphModule) -> None:
     """A scale or a shift differs from one model to the next, so it becomes the start of a longer constant."""
-    buffers = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+    buffers = _constants_of(module)
     for node in list(module.graph.find_nodes(op="get_attr")):
         value = buffers.get(node.target)
         if value is None or not value.is_floating_point() or not 0 < value.nbytes <= _SMALL_BYTES:
