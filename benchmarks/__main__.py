@@ -48,6 +48,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         choices=["toy", "small", "medium", "large", "published"],
         default=["small", "medium", "large"],
     )
+    add("--float64", action="store_true", help="add packages in float64: the default one, and an exact one")
     add("--atoms", nargs="+", type=int, default=[40, 320, 1080, 5000, 10000], help="of SrTiO3, rounded to whole cells")
     add("--peer-limit", type=int, help="the most atoms for mace-torch; default: 400 on a CPU")
     add("--prebuilt-graph", action=argparse.BooleanOptionalAction, help="time the model alone; default: on a GPU")

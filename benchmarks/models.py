@@ -133,13 +133,13 @@ class Model:
             subprocess.run(command, check=True, **settings_for(commit))
         return remote_step(commit, path, atoms)
 
-    def calculator_for_all_elements(self, tabulate: bool | None) -> Any:
+    def calculator_for_all_elements(self, tabulate: bool | None, dtype: torch.dtype = torch.float32) -> Any:
         from equi_export.ase import Calculator
 
-        words = (self.family, self.shape, self.device.type, _FORMS[tabulate])
+        words = (self.family, self.shape, self.device.type, _FORMS[tabulate], dtype == torch.float64 and "float64")
         path, is_missing = _package_path(self.options, *words)
         if is_missing:
-            equi_export.export(self.source, path=path, device=self.device, dtype=torch.float32, tabulate=tabulate)
+            equi_export.export(self.source, path=path, device=self.device, dtype=dtype, tabulate=tabulate)
         return Calculator(path)
 
     def stream_contender(self, tabulate: bool) -> Contender:
@@ -167,10 +167,17 @@ class Model:
             step = build(*arguments)
             return Contender(step, lambda: relative_error([step(still=True)], [expected()]))
 
-        def for_all(tabulate: bool | None) -> Contender:
-            return contender(ase_step, atoms, self.calculator_for_all_elements(tabulate))
+        def for_all(*form: Any) -> Contender:
+            return contender(ase_step, atoms, self.calculator_for_all_elements(*form))
 
-        kinds = {"equi_export by default": None, "equi_export tabulated, all elements": True}
+        kinds: dict[str, Any] = {}
+        if self.options.all_elements:
+            kinds |= {"equi_export by default": [None], "equi_export tabulated, all elements": [True]}
+        if self.options.float64:
+            kinds |= {
+                "equi_export by default, float64": [None, torch.float64],
+                "equi_export, float64": [False, torch.float64],
+            }
 
         libraries = ("e3nn", "e3nn compiled", "cuet", "OpenEquivariance")
         return {
@@ -182,7 +189,7 @@ class Model:
                 f"{commit} tabulated": functools.partial(contender, self.earlier_step, commit, atoms)
                 for commit in self.options.commits
             },
-            **{name: functools.partial(for_all, kind) for name, kind in kinds.items() if self.options.all_elements},
+            **{name: functools.partial(for_all, *form) for name, form in kinds.items()},
         }
 
 
