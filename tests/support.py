@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 import equi_export
 from equi_export.compiler.options import Options
+from equi_export.compiler.radial.feeding import RadialKernel
 from equi_export.compiler.subjects.opening import open_subject
 from equi_export.package.archive import read_manifest, write_package
 from tests.workloads import mace_model, perovskite
@@ -77,6 +78,17 @@ def frozen_subject(model, tabulate=False, backend="cpp", **options):
         subject = subject_of(model, tabulate=tabulate, device=DEVICE if backend == "triton" else "cpu", **options)
         module, manifest = subject.frozen()
     return dataclasses.replace(subject, module=module), manifest
+
+
+def fused_convolutions(subject):
+    """How many kernels of a frozen potential read radial weights, gather their senders and sum onto their receivers."""
+    energy = subject.module.energy
+    calls = [
+        node
+        for node in energy.graph.find_nodes(op="call_module")
+        if isinstance(energy.get_submodule(node.target), RadialKernel)
+    ]
+    return sum(len(node.args[3]) == 3 and node.args[1][-1] == 2 for node in calls)
 
 
 def with_short_tables(package, path):

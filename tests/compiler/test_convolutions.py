@@ -9,7 +9,16 @@ from equi_export.compiler.indexing.spellings import rows_of
 from equi_export.compiler.passes.unfused import measure_unfused_work
 from equi_export.compiler.tracing.rewrites import simplify
 from tests.own_convolutions import SUMS, OwnPotential, WithForces
-from tests.support import DEVICE, assert_matches, frozen_subject, graph, irreps, subject_of, to_device
+from tests.support import (
+    DEVICE,
+    assert_matches,
+    frozen_subject,
+    fused_convolutions,
+    graph,
+    irreps,
+    subject_of,
+    to_device,
+)
 from tests.workloads import perovskite
 
 SPELLINGS = [
@@ -57,9 +66,7 @@ def own_inputs(atoms):
 def test_a_potential_gets_the_kernels_of_one_that_passes_its_indices(spelling):
     model = OwnPotential(*spelling).double()
     subject, manifest = frozen_subject(model, tabulate=True)
-    radial = [one for one in subject.module.energy.graph.nodes if one.op == "call_module" and len(one.args) == 6]
-    # Each has the index of its table, the senders and the receivers, and sums its only output.
-    assert [(len(node.args[3]), node.args[1][-1]) for node in radial] == [(3, 2)] * 2
+    assert fused_convolutions(subject) == 2
     assert len(manifest["exchanges"]) == 1
     inputs = graph(perovskite(1), model.cutoff)
     assert_matches(subject.module(*inputs), subject.reference(*inputs), 1e-5)

@@ -9,7 +9,15 @@ import equi_export
 from equi_export.ase import Calculator
 from equi_export.compiler.graph import Layer
 from tests.mace_models import VARIANTS
-from tests.support import assert_matches, frozen_subject, graph, properties, properties_of_outputs, small_mace
+from tests.support import (
+    assert_matches,
+    frozen_subject,
+    fused_convolutions,
+    graph,
+    properties,
+    properties_of_outputs,
+    small_mace,
+)
 from tests.workloads import mace_calculator, mace_of_shape, perovskite, with_idle_paths
 
 
@@ -18,6 +26,7 @@ from tests.workloads import mace_calculator, mace_of_shape, perovskite, with_idl
 def test_the_rewrites_are_exact(name, mace):
     model, atoms = mace(name), perovskite((2, 1, 1))
     subject, _ = frozen_subject(model, head=model.heads[-1])
+    assert fused_convolutions(subject) == len(model.interactions) - (name == "attention")
     expected = properties(mace_calculator(model, head=model.heads[-1]), atoms)
     assert_matches(properties_of_outputs(subject.module(*graph(atoms, 6.7)), atoms), expected)
 

@@ -11,6 +11,7 @@ from equi_export.ase import Calculator
 from tests.support import (
     assert_matches,
     frozen_subject,
+    fused_convolutions,
     graph,
     properties,
     properties_of_outputs,
@@ -68,6 +69,7 @@ def test_cutoffs_for_each_pair_can_be_tabulated():
     model = nequip("float32", per_edge_type_cutoff={"H": 2.0, "C": 1.83, "O": 4.5})
     subject, manifest = frozen_subject(model, tabulate=True, elements=["H", "C", "O"])
     assert (manifest["layers"], manifest["tables"]["pairs"]) == (3, 3)
+    assert fused_convolutions(subject) == 3
     atoms = structures()["ethanol"]
     outputs = subject.module(*graph(atoms, 5.0, subject.dtype))
     assert_matches(properties_of_outputs(outputs, atoms), properties(reference(model), atoms), 2e-5)

@@ -21,6 +21,7 @@ from tests.lammps.scripts import assert_systems_match, build_plugin, needs_lammp
 from tests.support import (
     assert_matches,
     frozen_subject,
+    fused_convolutions,
     graph,
     properties,
     properties_of_outputs,
@@ -119,6 +120,7 @@ def test_a_converted_model_runs_in_sevennets_own_calculator():
 
 def test_tables_put_a_knot_on_the_kink_of_its_envelope():
     subject, manifest = frozen_subject(load_model(Path("7net-0")), tabulate=True)
+    assert fused_convolutions(subject) == 5
     assert manifest["tables"]["intervals"] < 1000
     atoms = structures()["triclinic"]
     expected = properties(SevenNetCalculator("7net-0", device="cpu"), atoms)
