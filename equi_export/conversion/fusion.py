@@ -1,4 +1,7 @@
-"""Gather, product and scatter as one layer, for `convert` and training, which have no graph to find them in."""
+"""Blocks of known families, with gather, product and scatter as one layer.
+
+An export finds convolutions in its graph. `convert` and training have no graph, so they go by class.
+"""
 
 import copy
 from collections.abc import Callable
@@ -48,22 +51,28 @@ def convolution_fusion(block: Any) -> Fusion | None:
         case "mace", name if name.startswith("RealAgnostic") and not hasattr(block, "conv_fusion"):
             if isinstance(block.conv_tp, product | ChannelWiseTensorProduct):
                 return Fusion(_fused_mace_block(block), _mace_trial)
-        case _ if is_customised(block):  # the families below get a new block, which would lack the hooks
+        case _ if is_customised(block):  # NequIP gets a new block, which would lack the hooks
             return None
-        case "sevenn", "IrrepsConvolution" if not block.is_parallel and isinstance(block.convolution, product):
-            return Fusion(SevenNetConvolution(block), _sevennet_trial)
         case "nequip", "TensorProductScatter" if isinstance(block.tp, product):
             return Fusion(NequipConvolution(block), _nequip_trial)
     return None
 
 
-def allegro_fusion(block: Any) -> Fusion | None:
-    """Allegro's layers, rearranged to keep their channels last. An export needs this one too."""
-    if forward_owner(block) != ("allegro", "Allegro_Module") or is_customised(block):
-        return None
-    stand_ins = allegro_layers.WeightedChannels | allegro_layers.Contracter
-    is_ours = all(isinstance(layer, stand_ins) for layer in (block._env_weighter, *block.tps))
-    return Fusion(allegro_layers.Layers(block), _allegro_trial) if is_ours else None
+def replacement_for_export(block: Any) -> Fusion | None:
+    """The blocks that an export has to replace too, for reasons that no pass can mend."""
+    match forward_owner(block):
+        case _ if is_customised(block):  # the new block would lack the hooks
+            return None
+        # It counts the atoms with len(), which would fix their number in a trace.
+        case "sevenn", "IrrepsConvolution" if not block.is_parallel:
+            if isinstance(block.convolution, e3nn_layers.TensorProduct):
+                return Fusion(SevenNetConvolution(block), _sevennet_trial)
+        # Its gather and its sum are inside layers of its own, with other work in between.
+        case "allegro", "Allegro_Module":
+            stand_ins = allegro_layers.WeightedChannels | allegro_layers.Contracter
+            if all(isinstance(layer, stand_ins) for layer in (block._env_weighter, *block.tps)):
+                return Fusion(allegro_layers.Layers(block), _allegro_trial)
+    return None
 
 
 def compare_blocks(fusion: Fusion, source: torch.nn.Module) -> str | None:

@@ -11,7 +11,7 @@ from equi_export.conversion import allegro_layers, cuet_layers, e3nn_layers, mac
 from equi_export.conversion.comparison import compare_layers
 from equi_export.conversion.errors import NotConvertible
 from equi_export.conversion.examples import placement
-from equi_export.conversion.fusion import Fusion, allegro_fusion, compare_blocks, convolution_fusion
+from equi_export.conversion.fusion import Fusion, compare_blocks, convolution_fusion, replacement_for_export
 from equi_export.conversion.identity import forward_owner, is_customised
 from equi_export.conversion.source_keys import SourceKeys
 
@@ -96,7 +96,7 @@ def convert_with_outcomes(
     memo = _uncopyable_parts(model) | {id(x): x for x in tensors}
     with torch.random.fork_rng(devices=[]):
         outcomes = list(_swap_within(model, "", placement(model)[0], memo))
-        finders = [allegro_fusion] if for_export else [allegro_fusion, convolution_fusion]
+        finders = [replacement_for_export] if for_export else [replacement_for_export, convolution_fusion]
         return _fuse_within(copy_model(model, memo), finders, outcomes), outcomes
 
 
