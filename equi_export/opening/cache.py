@@ -14,6 +14,7 @@ import filelock
 import torch
 
 from equi_export import ledger
+from equi_export.files import source_digest
 from equi_export.kernels.cache import cache_directory, size_limit
 from equi_export.opening.user_code import LIBRARIES, user_code_digest
 from equi_export.package.errors import PackageError
@@ -123,9 +124,8 @@ def _may_have_patches() -> bool:
 
 def _software() -> str:
     """Return a hash of our files and the libraries'. A version would not do: people edit their clone of MACE."""
-    ours = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".h", ".cpp"))
     theirs = [path for folder in _library_folders() for path in sorted(folder.rglob("*.py"))]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in [*ours, *theirs])).hexdigest()
+    digest = source_digest() + hashlib.sha256(b"".join(path.read_bytes() for path in theirs)).hexdigest()
     # A notebook goes on running the code that it imported. Its packages must not pass for those of the edited files.
     started = _start_of_process()
     is_stale = _may_have_patches() and any(started < path.stat().st_mtime <= time.time() for path in theirs)
