@@ -12,11 +12,13 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from equi_export.ase import hessian
 from equi_export.ase.element_table import ElementTable
+from equi_export.ase.flux import FLUXES, PROPERTIES, FluxOpener, fluxes
 from equi_export.ase.keywords import sort_keywords
 from equi_export.ase.member import Member
 from equi_export.opening import committee
 from equi_export.opening.cache import Progress
 from equi_export.opening.model import export_options, open_model
+from equi_export.package.fields import CENTROID_VIRIALS
 from equi_export.package.manifest import extra_outputs_of
 from equi_export.potentials.choices import check_flags
 from equi_export.structures.extras import extras_of
@@ -39,6 +41,7 @@ class Calculator(calculator.Calculator):
         default_dtype, head, elements, outputs, tabulate, progress: As for `export`. A package must agree with them.
         dispersion: Add D3, with the defaults of the model's own family.
         compute_atomic_stresses: Put `stresses` and `virials` in every result, and not only when they are asked for.
+        compute_heat_flux: Prepare `heat_flux` together with the forces, which is quicker if every step asks for it.
 
     Example:
         >>> atoms.calc = Calculator("mace.model")  # doctest: +SKIP
@@ -46,6 +49,7 @@ class Calculator(calculator.Calculator):
     """
 
     implemented_properties = [*_TOTALS, "energies"]  # noqa: RUF012
+    _open_flux_models = FluxOpener()  # for a calculator that an earlier release pickled
 
     def __init__(
         self,
@@ -60,22 +64,28 @@ class Calculator(calculator.Calculator):
         tabulate: bool | None = None,
         dispersion: bool = False,
         compute_atomic_stresses: bool = False,
+        compute_heat_flux: bool = False,
         progress: Progress = True,
         **kwargs: Any,
     ) -> None:
         check_flags(dispersion=dispersion, compute_atomic_stresses=compute_atomic_stresses)
+        check_flags(compute_heat_flux=compute_heat_flux)
         check_distance("skin", skin)
         keywords = sort_keywords(package, head, kwargs, dispersion)
         options = export_options(device, default_dtype, keywords.head, elements, outputs, tabulate)
+        options = options._replace(heat_flux=bool(compute_heat_flux))
         model = open_model(keywords.source, options, keywords.dispersion if dispersion else None, progress)
         self.packages, self.package, self._dispersion = model.packages, model.packages[0], model.dispersion
         self._members = [Member(one, skin, model.keys | keywords.keys) for one in self.packages]
-        self._always = [*options.outputs, *(["virials"] if compute_atomic_stresses else [])]
+        self._open_flux_models = FluxOpener(model.sources, options, progress)
+        flags = {"virials": compute_atomic_stresses, CENTROID_VIRIALS: compute_heat_flux}
+        self._always = [*options.outputs, *(name for name, flag in flags.items() if flag)]
         self._extras: list[np.ndarray] = []  # of the last structure
 
         shared = set.intersection(*(set(extra_outputs_of(one.manifest)) for one in self.packages))
         per_atom = ["energies", *_STRESSES, *["node_energy"] * ("reference_energies" in self.package.manifest)]
         names = [*_TOTALS, *per_atom, *committee.SPREADS * (len(self.packages) > 1), *sorted(shared)]
+        names += PROPERTIES * all(one.manifest.get("heat_flux", False) for one in self.packages)
         self.implemented_properties = [name for name in names if keywords.with_stress or "stress" not in name]
         super().__init__(**keywords.of_ase)
         self.parameters.update(self._description())
@@ -150,7 +160,11 @@ class Calculator(calculator.Calculator):
         self.results = {}  # or a failure would leave the last structure's results as this one's
         atoms = self._given_or_last(None)
         asked = {"virials" if name == "stresses" else name for name in properties or ()}
-        extras = {*self._always, *asked.intersection(["virials", *extra_outputs_of(self.package.manifest)])}
+        asked |= {CENTROID_VIRIALS} if asked.intersection(FLUXES) else set()
+        on_request = ["virials", CENTROID_VIRIALS, *extra_outputs_of(self.package.manifest)]
+        extras = {*self._always, *asked.intersection(on_request)}
+        if CENTROID_VIRIALS in extras:
+            self._prepare_flux()
         self._extras = self._extras_of(atoms)
         members = [member.results(atoms, sorted(extras)) for member in self._members]
         results = committee.combined(members, self._dispersion.results([atoms])[0] if self._dispersion else {})
@@ -160,9 +174,29 @@ class Calculator(calculator.Calculator):
             results["node_energy"] = results["energies"] - np.take(manifest["reference_energies"], species)
         if "virials" in results and "stress" in results:
             results["stresses"] = full_3x3_to_voigt_6_stress(results["virials"]) / -atoms.get_volume()
+        if asked.intersection(FLUXES):
+            results |= fluxes(atoms, results["energies"], results[CENTROID_VIRIALS])
         self.results = {name: results[name] for name in self.implemented_properties if name in results}
         if any("stress" in name and name not in results for name in properties or ()):
             raise calculator.PropertyNotImplementedError("stress needs a cell with three lattice vectors")
+
+    def _prepare_flux(self) -> None:
+        if self._dispersion:
+            raise ValueError("the heat flux of D3 is not known, so a calculator with dispersion=True gives none")
+        if self._members[0].flux_model is None:
+            for member, flux_model in zip(self._members, self._open_flux_models(self.packages)):
+                member.flux_model = flux_model
+            self.implemented_properties = list(dict.fromkeys([*self.implemented_properties, *PROPERTIES]))
+
+    def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
+        """Return one result. A heat flux follows the momenta, whose change needs no new calculation."""
+        if name in PROPERTIES and allow_calculation:
+            self._prepare_flux()
+        if name not in FLUXES:
+            return super().get_property(name, atoms, allow_calculation)
+        if (virials := super().get_property(CENTROID_VIRIALS, atoms, allow_calculation)) is None:
+            return None
+        return fluxes(self._given_or_last(atoms), self.results["energies"], virials)[name]
 
     def get_hessian(self, atoms: Atoms | None = None) -> Any:
         """Return the energy's second derivatives, as [3 * atoms, atoms, 3] in eV/Å². A committee gives a list.

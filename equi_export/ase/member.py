@@ -7,6 +7,7 @@ import numpy as np
 from ase import Atoms
 
 from equi_export.package.errors import explain_lack_of_memory
+from equi_export.package.fields import CENTROID_VIRIALS
 from equi_export.package.loader import Package
 from equi_export.package.manifest import extra_outputs_of
 from equi_export.structures.evaluation import evaluate, graph_of
@@ -18,13 +19,15 @@ class Member:
     def __init__(self, package: Package, skin: float, keys: Mapping[str, str]) -> None:
         self.package, self.keys = package, keys
         self.neighbours = NeighbourList(package.manifest["cutoff"], skin)
+        self.flux_model: Package | None = None  # the calculator opens it when it is first needed
         self.gpu_step = GpuStepper(package, self.neighbours, keys) if package.device.type == "cuda" else None
 
     def results(self, atoms: Atoms, extras: Sequence[str] = ()) -> dict[str, Any]:
         try:
             if self.gpu_step and not extras:
                 return self.gpu_step(atoms)
-            return evaluate(self.package, [graph_of(atoms, self.package, self.neighbours, self.keys)], extras)[0]
+            package = self.flux_model if self.flux_model and CENTROID_VIRIALS in extras else self.package
+            return evaluate(package, [graph_of(atoms, package, self.neighbours, self.keys)], extras)[0]
         except (MemoryError, RuntimeError) as error:  # the neighbour list may be the first thing that does not fit
             explain_lack_of_memory(error, len(atoms))
             raise

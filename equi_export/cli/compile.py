@@ -23,6 +23,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     parser.add_argument("--head", help="the head of a multi-head model")
     parser.add_argument("--elements", type=_words, metavar="H,C,O", help="accept only these symbols or atomic numbers")
     parser.add_argument("--outputs", type=_words, default=[], metavar="A,B", help="extra outputs, such as descriptors")
+    parser.add_argument("--heat-flux", action="store_true", help="let the package give the heat flux too")
     parser.add_argument(
         "--tabulate",
         action=argparse.BooleanOptionalAction,

@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from equi_export.package.archive import write_package
+from equi_export.package.archive import FLUX_MODEL, write_package
 from equi_export.package.loader import Package, temporary_path
 
 
@@ -25,10 +25,11 @@ class Destination:
         if not os.access(self.path.parent, os.W_OK):
             raise PermissionError(f"cannot write to {self.path.parent}")
 
-    def write(self, package: Package) -> None:
+    def write(self, package: Package, flux_model: Package | None = None) -> None:
         """Copy a package out of the workspace, together with its manifest, and point it to the copy."""
         path = self.path or temporary_path(self.temporaries)
-        package.manifest.update(write_package(package.path, package.manifest, path))
+        others = {FLUX_MODEL: (flux_model.path, flux_model.manifest)} if flux_model else {}
+        package.manifest.update(write_package(package.path, package.manifest, path, others))
         package.path = path
         if self.path is None:
             package._own_its_file()

@@ -21,6 +21,7 @@ class Options:
     head: str | None = None
     elements: Iterable[int | str] | None = None
     outputs: Iterable[str] = ()
+    heat_flux: bool = False
     tabulate: bool | None = None
     fallback_ops: Sequence[Op] = ()
     cpu_arch: str = "native"
@@ -28,6 +29,7 @@ class Options:
     log: Log = field(default_factory=lambda: Log(progress=False))
 
     def __post_init__(self) -> None:
-        check_flags(tabulate=False if self.tabulate is None else self.tabulate, verify=self.verify)
+        check_flags(tabulate=False if self.tabulate is None else self.tabulate)
+        check_flags(verify=self.verify, heat_flux=self.heat_flux)
         if self.dtype not in (None, torch.float32, torch.float64):
             raise ValueError(f"dtype must be torch.float32 or torch.float64, got {self.dtype!r}")

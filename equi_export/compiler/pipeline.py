@@ -1,6 +1,7 @@
 """`export`: the stages from a model to a package, in order."""
 
 import os
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,7 @@ from equi_export.compiler.passes.tiles import tile_messages
 from equi_export.compiler.passes.unfused import measure_unfused_work
 from equi_export.compiler.radial.unfit import UnfitForTables
 from equi_export.compiler.subject import Subject
+from equi_export.compiler.subjects.flux import flux_subjects
 from equi_export.compiler.subjects.opening import open_subject
 from equi_export.compiler.subjects.potential import PotentialSubject
 from equi_export.compiler.tracing.rewrites import simplify
@@ -47,6 +49,7 @@ def export(
     head: str | None = None,
     elements: Iterable[int | str] | None = None,
     outputs: Iterable[str] = (),
+    heat_flux: bool = False,
     tabulate: bool | None = None,
     fallback_ops: Iterable[Any] = (),
     cpu_arch: str = "native",
@@ -67,6 +70,7 @@ def export(
         head: The head of a multi-head potential.
         elements: The symbols or atomic numbers that a potential's package keeps weights for. None: all.
         outputs: What a potential's package gives besides the usual, such as a MACE's "descriptors".
+        heat_flux: Whether a potential's package can also give the heat flux. That takes a second compile.
         tabulate: Whether a potential takes its radial functions from tables. None: the fastest form that meets the
             bound of its float type. The manifest's `radial_form` and `radial_form_reason` say which, and why.
         fallback_ops: ATen ops, or their names, that LibTorch must run in the place of compiled code.
@@ -79,24 +83,29 @@ def export(
         >>> package = equi_export.export("mace.model", path="mace.pt2", dtype=torch.float32)  # doctest: +SKIP
     """
     destination, ops, log = Destination(path), resolve_ops(fallback_ops), Log(progress)
-    options = Options(dynamic_shapes, device, dtype, head, elements, outputs, tabulate, ops, cpu_arch, verify, log)
+    choices = (dynamic_shapes, device, dtype, head, elements, outputs, heat_flux, tabulate, ops, cpu_arch, verify, log)
     with workspace(cpu_arch) as scratch:
-        subject = open_subject(model, options, args, kwargs)
+        subject = open_subject(model, Options(*choices), args, kwargs)
         with on_device(subject.device), probing_the_compiler():
-            package = _in_the_fastest_form(subject, scratch)
+            package, *flux_model = _in_the_fastest_form(subject, scratch)
         log.stage("writing")
-        destination.write(package)
+        destination.write(package, *flux_model)
     log.stage(f"wrote {package.path}")
     return package
 
 
-def _in_the_fastest_form(subject: Subject, scratch: Path) -> Package:
+def _in_the_fastest_form(subject: Subject, scratch: Path) -> list[Package]:
     try:
-        return _package(subject, scratch)
+        return _models(subject, scratch)
     except UnfitForTables as unfit:
         assert isinstance(subject, PotentialSubject)
         exact = subject.without_tables(str(unfit))
-    return _package(exact, scratch)
+    return _models(exact, scratch)
+
+
+def _models(subject: Subject, scratch: Path) -> list[Package]:
+    """Return the package, and then its model for the heat flux if it has one."""
+    return [_package(one, Path(tempfile.mkdtemp(dir=scratch))) for one in (subject, *flux_subjects(subject))]
 
 
 def _package(subject: Subject, scratch: Path) -> Package:

@@ -58,6 +58,7 @@ inline std::string gpu_architecture(int index) {
   return fmt::format("sm_{}{}", major, minor);
 }
 
+const std::string MAIN_MODEL = "model", FLUX_MODEL = "heat_flux";  // as in package/archive.py
 using ExtraInputs = std::map<std::string, std::vector<double>>;  // by name, such as total_charge
 
 class Package {
@@ -65,11 +66,11 @@ class Package {
   double cutoff, shortest_edge = 0;
   int layers;
   std::set<int64_t> elements;
-  bool has_exchanges, needs_gpu;
+  bool has_exchanges, has_flux, needs_gpu;
   int64_t widest_exchange = 0;  // in bytes for an atom
 
-  // Reads and checks the package. None of its code runs before `load`.
-  explicit Package(const std::string& path) : path(path) {
+  // Reads and checks one model of the package. None of its code runs before `load`.
+  Package(const std::string& path, const std::string& model) : path(path), model(model) {
     read_manifest();
     check_machine();
     cutoff = field("cutoff");
@@ -78,6 +79,7 @@ class Package {
     has_exchanges = !field("exchanges").is_null();
     for (const int64_t bytes : field("exchanges")) widest_exchange = std::max(widest_exchange, bytes);
     if (const json tables = field("tables"); !tables.is_null()) shortest_edge = tables.at("shortest");
+    has_flux = field("heat_flux") == true;
     needs_gpu = field("device") == "cuda";
     const std::map<std::string, at::ScalarType> types{{"int64", at::kLong}, {"bool", at::kBool}, {"float32", at::kFloat}, {"float64", at::kDouble}};
     for (const json& input : field("inputs")) input_types.push_back(types.at(input.at("dtype")));
@@ -94,7 +96,7 @@ class Package {
       device = at::Device(at::kCUDA, index);
     }
     const c10::DeviceGuard guard(device);
-    loader = std::make_unique<torch::inductor::AOTIModelPackageLoader>(path, "model", false, 1, device.index());
+    loader = std::make_unique<torch::inductor::AOTIModelPackageLoader>(path, model, false, 1, device.index());
     if (const json answer = field("known_answer"); !answer.is_null()) check_answer(answer);
   }
 
@@ -117,7 +119,7 @@ class Package {
   }
 
   struct Result {
-    at::Tensor energies, edge_gradients;  // float64, on the CPU
+    at::Tensor energies, edge_gradients, centroid_virials;  // float64, on the CPU; the last only of FLUX_MODEL
   };
 
   // `ends` holds all centres, then all neighbours. `owned` has an entry for each of the first atoms.
@@ -132,11 +134,12 @@ class Package {
     };
     for (const at::Tensor& row : extra_rows) inputs.push_back(row.dim() ? row.repeat({atoms, 1}) : row.repeat({atoms}));
     const std::vector<at::Tensor> outputs = run(inputs);
-    return {outputs[0].cpu().contiguous(), outputs[3].cpu().to(at::kDouble).contiguous()};
+    const auto fetched = [](const at::Tensor& output) { return output.cpu().to(at::kDouble).contiguous(); };
+    return {fetched(outputs[0]), fetched(outputs[3]), model == FLUX_MODEL ? fetched(outputs.back()) : at::Tensor()};
   }
 
  private:
-  std::string path;
+  std::string path, model;
   std::unordered_map<std::string, std::string> metadata;
   std::unique_ptr<torch::inductor::AOTIModelPackageLoader> loader;
   at::Device device = at::kCPU;
@@ -160,7 +163,7 @@ class Package {
     if (!std::ifstream(path)) throw std::runtime_error("cannot be opened");
     if (!mz_zip_validate_file_archive(path.c_str(), 0, nullptr)) throw damaged;  // the loader checks nothing that it unpacks
     try {
-      metadata = torch::inductor::AOTIModelPackageLoader::load_metadata_from_package(path, "model");
+      metadata = torch::inductor::AOTIModelPackageLoader::load_metadata_from_package(path, model);
     } catch (const std::exception&) {
       throw damaged;
     }

@@ -22,6 +22,9 @@ using equi_export::NO_ELEMENT, equi_export::SYMBOLS;
 
 namespace {
 
+// The order of a virial's components in LAMMPS. A symmetric one has only the first six.
+constexpr int AXES[9][2] = {{0, 0}, {1, 1}, {2, 2}, {0, 1}, {0, 2}, {1, 2}, {1, 0}, {2, 0}, {2, 1}};
+
 thread_local const equi_export::Host* active_host;
 
 class PairEquiExport : public Pair {
@@ -29,7 +32,7 @@ class PairEquiExport : public Pair {
   explicit PairEquiExport(LAMMPS* lmp) : Pair(lmp) {
     one_coeff = manybody_flag = no_virial_fdotr_compute = 1;
     single_enable = restartinfo = 0;
-    centroidstressflag = CENTROID_NOTAVAIL;
+    centroidstressflag = CENTROID_AVAIL;
   }
 
   ~PairEquiExport() override {
@@ -69,6 +72,7 @@ class PairEquiExport : public Pair {
     if (!package) error->all(FLERR, "pair_style equi_export needs a pair_coeff command");
     try {
       package->set(inputs);
+      if (flux_model) flux_model->set(inputs);
     } catch (const std::runtime_error& cause) {
       error->all(FLERR, "pair_style equi_export: the package {}", cause.what());
     }
@@ -92,11 +96,13 @@ class PairEquiExport : public Pair {
   }
 
   void compute(int eflag, int vflag) override {
-    if (!is_checked) script.check(), check_given_pairs();
+    if (!is_checked) script.check(package->has_flux), check_given_pairs();
     is_checked = true;
     script.rebuild_in_time();
     if (!package->has_exchanges) script.check_shell(package->layers * package->cutoff);
     ev_init(eflag, vflag);
+    // LAMMPS lets centroid/stress/atom read any step that tallied stress/atom, and it must not find an earlier step's numbers.
+    if (vflag_atom && !cvflag_atom && cvatom) std::fill_n(cvatom[0], 9 * size_t(maxcvatom), NAN);
     collect_graph();
     if (!package->has_exchanges && numbers.empty()) return;  // no other rank waits for this one
     const equi_export::Host host{[](void* self, void* rows, int64_t columns, int64_t element_bytes, bool reverse) {
@@ -106,13 +112,14 @@ class PairEquiExport : public Pair {
     equi_export::Package::Result result;
     active_host = package->has_exchanges ? &host : nullptr;
     try {
-      result = (*package)(numbers, ends, vectors, owned);
+      result = (cvflag_atom ? *flux_model : *package)(numbers, ends, vectors, owned);
     } catch (const std::exception& failure) {
       active_host = nullptr;
       error->one(FLERR, "pair_style equi_export: the package failed, for the cause printed above: {}", failure.what());
     }
     active_host = nullptr;
     tally(result.energies.data_ptr<double>(), result.edge_gradients.data_ptr<double>());
+    if (cvflag_atom) tally_centroids(result.centroid_virials.data_ptr<double>());
   }
 
   // Rows travel as bytes in LAMMPS's buffers of doubles, so float32 takes half the room.
@@ -136,7 +143,7 @@ class PairEquiExport : public Pair {
   }
 
  private:
-  std::unique_ptr<equi_export::Package> package;
+  std::unique_ptr<equi_export::Package> package, flux_model;  // the second runs only on steps that ask for centroid stresses
   equi_export::ExtraInputs inputs;
   std::vector<int64_t> number_of_type;
   // The package's inputs, and LAMMPS's indices of the two atoms of each edge.
@@ -144,6 +151,7 @@ class PairEquiExport : public Pair {
   std::vector<double> vectors;
   std::vector<uint8_t> owned;
   std::vector<std::pair<int, int>> edges;
+  std::vector<int> atom_of_node;
   equi_export::NeighbourSearch search;
   const equi_export::Script script{lmp, number_of_type};
   std::set<std::pair<int, int>> given_pairs;  // of types, which LAMMPS has given this style for the run
@@ -171,11 +179,17 @@ class PairEquiExport : public Pair {
 
   void load(const std::string& path) {
     at::set_num_threads(threads());
-    std::unique_ptr<equi_export::Package> next;
-    on_every_rank(path, [&] { next = std::make_unique<equi_export::Package>(path); });
+    std::unique_ptr<equi_export::Package> next, next_flux;
+    on_every_rank(path, [&] {
+      next = std::make_unique<equi_export::Package>(path, equi_export::MAIN_MODEL);
+      if (next->has_flux) next_flux = std::make_unique<equi_export::Package>(path, equi_export::FLUX_MODEL);
+    });
     const int place = next->needs_gpu ? equi_export::rank_on_node(lmp) : 0;
-    on_every_rank(path, [&] { next->load(place); });
-    package = std::move(next);
+    on_every_rank(path, [&] {
+      next->load(place);
+      if (next_flux) next_flux->load(place);
+    });
+    package = std::move(next), flux_model = std::move(next_flux);
   }
 
   // torch and LAMMPS's /omp styles share OpenMP's number of threads, and a style that gets fewer than it expects skips
@@ -235,7 +249,8 @@ class PairEquiExport : public Pair {
   void collect_graph() {
     const int local = atom->nlocal, all = local + atom->nghost, deleted = script.deleted_groups();
     const auto is_seen = [&](int i) { return number_of_type[atom->type[i]] != NO_ELEMENT && !(atom->mask[i] & deleted); };
-    std::vector<int> seen, atom_of_node(package->has_exchanges ? all : local);
+    std::vector<int> seen;
+    atom_of_node.resize(package->has_exchanges ? all : local);
     for (int i = 0; i < all; ++i)
       if (is_seen(i)) seen.push_back(i);
     if (!search.bin(atom->x, seen, package->cutoff)) error->one(FLERR, "pair_style equi_export: some positions are not finite");
@@ -282,18 +297,19 @@ class PairEquiExport : public Pair {
   }
 
   void tally(const double* energies, const double* gradients) {
+    const double unit = script.electronvolt();
     double check = 0;
     for (int i = 0; i < atom->nlocal; ++i) {
       check += energies[i];
-      if (eflag_global) eng_vdwl += energies[i];
-      if (eflag_atom) eatom[i] += energies[i];
+      if (eflag_global) eng_vdwl += unit * energies[i];
+      if (eflag_atom) eatom[i] += unit * energies[i];
     }
     for (size_t edge = 0; edge < edges.size(); ++edge) {
       const auto [i, j] = edges[edge];
-      const double *g = gradients + 3 * edge, *r = &vectors[3 * edge];
+      const double g[] = {unit * gradients[3 * edge], unit * gradients[3 * edge + 1], unit * gradients[3 * edge + 2]};
+      const double* r = &vectors[3 * edge];
       for (int axis = 0; axis < 3; ++axis) atom->f[i][axis] += g[axis], atom->f[j][axis] -= g[axis], check += g[axis];
       if (!vflag_either) continue;
-      constexpr int AXES[6][2] = {{0, 0}, {1, 1}, {2, 2}, {0, 1}, {0, 2}, {1, 2}};
       for (int k = 0; k < 6; ++k) {
         const auto [a, b] = AXES[k];
         const double term = -(r[a] * g[b] + r[b] * g[a]) / 2;
@@ -302,6 +318,13 @@ class PairEquiExport : public Pair {
       }
     }
     if (!std::isfinite(check)) error->one(FLERR, "pair_style equi_export: the model's energies or forces are not finite");
+  }
+
+  // LAMMPS adds the ghosts' to their owners'.
+  void tally_centroids(const double* virials) {
+    const double unit = script.electronvolt();
+    for (size_t node = 0; node < atom_of_node.size(); ++node)
+      for (int k = 0; k < 9; ++k) cvatom[atom_of_node[node]][k] += unit * virials[9 * node + 3 * AXES[k][0] + AXES[k][1]];
   }
 };
 

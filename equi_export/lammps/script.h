@@ -4,6 +4,7 @@
 
 #include "atom.h"
 #include "comm.h"
+#include "compute.h"
 #include "error.h"
 #include "force.h"
 #include "group.h"
@@ -18,6 +19,7 @@ namespace equi_export {
 using namespace LAMMPS_NS;
 
 constexpr int64_t NO_ELEMENT = -1;  // of a type that `hybrid` leaves to another style
+constexpr double EV_IN_KCAL_PER_MOL = 1.602176634e-19 * 6.02214076e23 / 4184;
 constexpr double MASSES[] = {EQUI_MASSES};
 constexpr double MASS_MARGIN = 0.6;  // a mass this near fits an element, even if it was rounded to a whole number
 const std::vector<std::string> SYMBOLS = split_words(EQUI_SYMBOLS);
@@ -27,19 +29,20 @@ class Script : protected Pointers {
   Script(LAMMPS* lmp, const std::vector<int64_t>& number_of_type) : Pointers(lmp), number_of_type(number_of_type) {}
 
   // All ranks call this together, once LAMMPS has set up the fixes of a run.
-  void check() const {
-    if (std::strcmp(update->unit_style, "metal"))
-      refuse(fmt::format("works in eV and Angstrom, which is `units metal`, not `units {}`", update->unit_style));
+  void check(bool has_flux) const {
+    if (std::strcmp(update->unit_style, "metal") && std::strcmp(update->unit_style, "real"))
+      refuse(fmt::format("needs `units metal` or `units real`, not `units {}`", update->unit_style));
     if (!force->newton_pair) refuse("needs `newton on`");
-    if (!modify->get_compute_by_style("^heat/flux$").empty())
-      refuse("cannot serve `compute heat/flux`. From stress/atom the flux of a many-body model is wrong. "
-             "The right one needs centroid/stress/atom, which this pair style does not give");
+    check_flux(has_flux);
     if (neighbor->includegroup) refuse("needs all atoms, and `neigh_modify include` follows only a group. Remove it");
     if (comm->*CommSettings::border_group) refuse("needs all ghost atoms, and `comm_modify group` sends only some. Remove it");
     if (comm->*CommSettings::reduces) refuse("needs all ghost atoms, and `comm_modify reduce/multi` sends only some. Remove it");
     check_masses();
     check_exclusions();
   }
+
+  // One eV in the script's unit of energy. Both unit styles measure lengths in Angstrom.
+  double electronvolt() const { return std::strcmp(update->unit_style, "real") ? 1 : EV_IN_KCAL_PER_MOL; }
 
   // LAMMPS picks the ghosts anew only when it rebuilds its lists. Were that late, a neighbour could be missing.
   void rebuild_in_time() const {
@@ -77,6 +80,21 @@ class Script : protected Pointers {
     static constexpr int Comm::*border_group = &CommSettings::bordergroup;
     static constexpr int Comm::*reduces = &CommSettings::multi_reduce;
   };
+
+  // LAMMPS does not say which stress a `compute heat/flux` reads. This is the layout of its class.
+  struct HeatFlux : Compute {
+    char* names[3];
+    Compute *kinetic_energy, *potential_energy, *stress;
+  };
+
+  void check_flux(bool has_flux) const {
+    const std::vector<Compute*> centroids = modify->get_compute_by_style("^centroid/stress/atom$");
+    for (Compute* flux : modify->get_compute_by_style("^heat/flux$"))
+      if (!std::ranges::count(centroids, static_cast<HeatFlux*>(flux)->stress))
+        refuse("needs centroid/stress/atom in `compute heat/flux`. From stress/atom the flux of a many-body model is wrong");
+    if (!centroids.empty() && !has_flux)
+      refuse("cannot serve `compute centroid/stress/atom` with this package. Make it again with `equi-export compile --heat-flux`");
+  }
 
   void refuse(const std::string& cause) const { error->all(FLERR, Error::NOLASTLINE, "pair_style equi_export " + cause); }
 

@@ -35,6 +35,7 @@ class Options(NamedTuple):
     elements: Sequence[int] | None
     outputs: Sequence[str]
     tabulate: bool | None
+    heat_flux: bool = False
 
 
 def cached_package(source: Path | torch.nn.Module, options: Options, progress: Progress) -> Package:

@@ -98,6 +98,8 @@ def _package(source: Any, options: Options, progress: Progress) -> Package:
             raise ValueError(
                 f"{package.path} was exported with {name}={value!r}, not {wanted!r}. Give the model itself"
             )
+    if options.heat_flux and not manifest.get("heat_flux"):
+        raise ValueError(f"{package.path} has no heat flux: export it with heat_flux=True, or give the model itself")
     has_elements = set(options.elements or ()) <= set(manifest["elements"])
     if not has_elements or not set(options.outputs) <= set(extra_outputs_of(manifest)):
         raise ValueError(

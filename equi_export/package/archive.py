@@ -9,6 +9,7 @@ import json
 import shutil
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,30 @@ from equi_export.package.errors import PackageError
 from equi_export.package.manifest import Manifest
 
 FORMAT_VERSION = 1
+# The names by which torch's loaders know the models of an archive.
+MAIN_MODEL, FLUX_MODEL = "model", "heat_flux"
 
 _PREFIX = "equi_export."
 _SEAL = b"equi_export crc32 %08x"
 _METADATA_SUFFIX = "wrapper_metadata.json"
 
 
-def write_package(compiled: Path, manifest: Manifest, path: Path) -> Manifest:
-    """Copy AOTInductor's archive to `path` with the manifest inside. Returns it with its checksum."""
+def write_package(
+    compiled: Path, manifest: Manifest, path: Path, others: Mapping[str, tuple[Path, Manifest]] | None = None
+) -> Manifest:
+    """Copy AOTInductor's archive to `path` with the manifest inside, and return that with its checksum.
+
+    `others` has the archive and the manifest of each further model, by its name.
+    """
     with replacing(path) as scratch:
-        metadata = _copy_with_manifest(compiled, manifest, scratch)
+        with zipfile.ZipFile(scratch, "w") as target:
+            target.comment = _SEAL % 0
+            own_name, metadata = _copy(compiled, manifest, target, MAIN_MODEL)
+            for model, other in (others or {}).items():
+                name, of_other = _copy(*other, target, model)
+                target.writestr(name, json.dumps(of_other))
+            metadata[_PREFIX + "checksum"] = json.dumps(_checksum(target, metadata))
+            target.writestr(own_name, json.dumps(metadata))
         _seal(scratch)
     return _fields(metadata)
 
@@ -41,40 +56,48 @@ def _seal(path: Path) -> None:
         file.write(_SEAL % crc)
 
 
-def _copy_with_manifest(compiled: Path, manifest: Manifest, path: Path) -> dict[str, str]:
-    with zipfile.ZipFile(compiled) as source, zipfile.ZipFile(path, "w") as target:
-        target.comment = _SEAL % 0
-        [metadata_name] = (name for name in source.namelist() if name.endswith(_METADATA_SUFFIX))
-        metadata = json.loads(source.read(metadata_name))
-        metadata.update({_PREFIX + field: json.dumps(value) for field, value in manifest.items()})
-        metadata[_PREFIX + "checksum"] = json.dumps(_checksum(source, metadata))
-        for name in source.namelist():
-            if name == metadata_name:
-                target.writestr(name, json.dumps(metadata))
-            else:
-                large = source.getinfo(name).file_size > 1 << 30
-                with source.open(name) as member, target.open(name, "w", force_zip64=large) as copy:
+def _folder(model: str) -> str:
+    return f"/aotinductor/{model}/"
+
+
+def _is_metadata(name: str, model: str) -> bool:
+    return name.endswith(_METADATA_SUFFIX) and _folder(model) in name
+
+
+def _copy(compiled: Path, manifest: Manifest, target: zipfile.ZipFile, model: str) -> tuple[str, dict[str, str]]:
+    """Copy all of a model but its metadata. Return the name and the entries of that, with the manifest's added."""
+    with zipfile.ZipFile(compiled) as source:
+        names = {name.replace(_folder(MAIN_MODEL), _folder(model)): name for name in source.namelist()}
+        [metadata_name] = (name for name in names if _is_metadata(name, model))
+        metadata = json.loads(source.read(names.pop(metadata_name)))
+        for name, old_name in names.items():
+            if model == MAIN_MODEL or _folder(model) in name:
+                large = source.getinfo(old_name).file_size > 1 << 30
+                with source.open(old_name) as member, target.open(name, "w", force_zip64=large) as copy:
                     shutil.copyfileobj(member, copy)
-    return metadata
+    return metadata_name, metadata | {_PREFIX + field: json.dumps(value) for field, value in manifest.items()}
 
 
-def read_manifest(path: Path) -> Manifest:
-    """The manifest of an intact package. Runs none of the package's code."""
+def _metadata(archive: zipfile.ZipFile, model: str) -> dict[str, str]:
+    names = [name for name in archive.namelist() if _is_metadata(name, model)]
+    return json.loads(archive.read(names[0])) if len(names) == 1 else {}
+
+
+def read_manifest(path: Path, model: str = MAIN_MODEL) -> Manifest:
+    """The manifest of one model of an intact package, with the checksum of them all. Runs none of its code."""
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                names = [name for name in archive.namelist() if name.endswith(_METADATA_SUFFIX)]
-                metadata = json.loads(archive.read(names[0])) if len(names) == 1 else {}
-                manifest = _fields(metadata)
-                _check_format(path, manifest)
-                intact = manifest.get("checksum") == _checksum(archive, metadata)
+                metadata = _metadata(archive, MAIN_MODEL)
+                _check_format(path, _fields(metadata))
+                checksum, manifest = _checksum(archive, metadata), _fields(_metadata(archive, model))
         except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, NotImplementedError) as error:
             raise PackageError(
                 f"{path} is truncated, damaged or not a .pt2 package ({error}). Copy or export it again."
             ) from error
-    if not intact:
+    if _fields(metadata).get("checksum") != checksum:
         raise PackageError(f"{path} was altered after export: its checksum does not match. Copy or export it again.")
-    return manifest
+    return manifest | {"checksum": checksum}
 
 
 def _check_format(path: Path, manifest: Manifest) -> None:
@@ -96,7 +119,7 @@ def _checksum(archive: zipfile.ZipFile, metadata: dict[str, str]) -> str:
     covered = {key: value for key, value in metadata.items() if key != _PREFIX + "checksum"}
     digest = hashlib.sha256(json.dumps(covered, sort_keys=True).encode())
     for name in sorted(archive.namelist()):
-        if not name.endswith(_METADATA_SUFFIX):
+        if not _is_metadata(name, MAIN_MODEL):
             digest.update(f"\0{name}\0{archive.getinfo(name).file_size}\0".encode())
             with archive.open(name) as member:
                 while block := member.read(1 << 20):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 ATOMS, EDGES = "N", "E"
+CENTROID_VIRIALS = "centroid_virials"  # the last output of a package's model for the heat flux
 Inputs = tuple[Tensor, ...]  # one for each of INPUTS, and then any extra ones, which have a row for each atom
 
 

@@ -16,7 +16,7 @@ import torch
 
 from equi_export import ledger
 from equi_export.files import replacing
-from equi_export.package.archive import read_manifest
+from equi_export.package.archive import FLUX_MODEL, MAIN_MODEL, read_manifest
 from equi_export.package.errors import PackageError, explain_lack_of_memory
 from equi_export.package.forking import prepare_for_forks
 from equi_export.package.inputs import prepare_inputs
@@ -45,14 +45,14 @@ class Package:
         >>> package.save("model.pt2")  # doctest: +SKIP
     """
 
-    def __init__(self, path: Path, manifest: Manifest, device: torch.device) -> None:
+    def __init__(self, path: Path, manifest: Manifest, device: torch.device, model: str = MAIN_MODEL) -> None:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         self.path, self.manifest = path, manifest
         self.device = device if device.type == "cuda" else torch.device(device.type)
         self._hold_its_file()
         prepare_for_forks()
-        self._runner = runner_for(self, path, manifest, self.device)
+        self._runner = runner_for(self, path, manifest, self.device, model)
         self._is_temporary = False  # if so, its file is removed when it is dropped
         # Threads must wait here. Inside the runner they would wait with the GIL, which the running call may need.
         self._turn = threading.Lock()
@@ -167,11 +167,22 @@ def load(path: str | os.PathLike[str], device: torch.device | str | None = None)
     # Native code for another machine or another torch could crash this process, so both are checked before it loads.
     if fault := mismatch(manifest, device) or _fault_under_this_torch(path, manifest, device):
         raise refusal(path, manifest, device, fault)
-    package = Package(path, manifest, device)
-    if "known_answer" in manifest:
+    return _tried(Package(path, manifest, device))
+
+
+def load_flux_model(package: Package) -> Package:
+    """Open the second model of a package that was exported with `heat_flux=True`."""
+    manifest = read_manifest(package.path, FLUX_MODEL)
+    if manifest["checksum"] != package.manifest["checksum"]:
+        raise PackageError(f"{package.path} was replaced after it was loaded, so its heat flux cannot be opened")
+    return _tried(Package(package.path, manifest, package.device, FLUX_MODEL))
+
+
+def _tried(package: Package) -> Package:
+    if "known_answer" in (manifest := package.manifest):
         outputs = package._run(known_inputs(manifest, package.device))
         if fault := wrong_output(manifest, outputs):
-            raise refusal(path, manifest, device, fault)
+            raise refusal(package.path, manifest, package.device, fault)
     return package
 
 

@@ -69,6 +69,7 @@ class Manifest(TypedDict, total=False):
     elements: list[int]
     head: str | None
     heads: list[str]  # all that the model has
+    heat_flux: bool  # whether the archive has a second model, which gives centroid virials
     radial_form: str  # "tables" or "exact"
     radial_form_reason: str
     tables: TableFacts | None

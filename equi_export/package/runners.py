@@ -18,23 +18,23 @@ from equi_export.torch_private.core import package_runner, real_tensors
 
 # An arena counts its calls in periods of 16, and shrinks after a period in which all were small.
 _CALLS_TO_SHRINK = 33
-_IDLE: dict[str, list[Any]] = defaultdict(list)
+_IDLE: dict[tuple[str, str], list[Any]] = defaultdict(list)  # by checksum and model
 
 
-def runner_for(owner: object, path: Path, manifest: Manifest, device: torch.device) -> Any:
+def runner_for(owner: object, path: Path, manifest: Manifest, device: torch.device, model: str) -> Any:
     """Return a runner that is `owner`'s alone for as long as that lives."""
     if device.type == "cuda":  # a GPU's memory is freed with the runner
         with on_device(device):  # the loader would leave its GPU as the current one
-            return package_runner(str(path), device.index)
+            return package_runner(str(path), device.index, model)
     try:
-        runner = _IDLE[manifest.get("checksum", "")].pop()
+        runner = _IDLE[manifest.get("checksum", ""), model].pop()
     except IndexError:
-        runner = package_runner(str(path), -1)
-    weakref.finalize(owner, _retire, runner, manifest).atexit = False
+        runner = package_runner(str(path), -1, model)
+    weakref.finalize(owner, _retire, runner, manifest, model).atexit = False
     return runner
 
 
-def _retire(runner: Any, manifest: Manifest) -> None:
+def _retire(runner: Any, manifest: Manifest, model: str) -> None:
     """Keep a runner for the next load, after empty calls have made it give back its working memory."""
     if "checksum" not in manifest:  # the export failed, perhaps because its code crashes
         return
@@ -47,5 +47,5 @@ def _retire(runner: Any, manifest: Manifest) -> None:
             with contextlib.suppress(RuntimeError):  # a user's own model may need an atom or an edge
                 for _ in range(_CALLS_TO_SHRINK):
                     runner.boxed_run(list(nothing))
-    _IDLE[manifest["checksum"]].append(runner)
+    _IDLE[manifest["checksum"], model].append(runner)
     ctypes.CDLL(None).malloc_trim(0)  # what outgrew the arena came from malloc, which would keep the pages

@@ -53,14 +53,14 @@ class Potential(torch.nn.Module):
         self.exchanges = False
         self.accumulate = Evaluator(_forces_and_virials())
 
-    def with_energy(self, energy: torch.nn.Module, exchanges: bool) -> Potential:
+    def with_energy(self, energy: torch.nn.Module, exchanges: bool, kind: type[Potential] | None = None) -> Any:
         """Return the same contract around a module that computes the same energies in another way.
 
         One that `exchanges` features with other ranks computes only as many atoms as `owned` has entries. It takes
         the species of all atoms as a last argument.
         """
         adapter: Any = self.energy.adapter
-        twin = Potential(adapter, self.elements, self.extra_outputs).to(self.species.device)
+        twin = (kind or Potential)(adapter, self.elements, self.extra_outputs).to(self.species.device)
         twin.energy, twin.exchanges = energy, exchanges
         return twin
 
@@ -90,7 +90,7 @@ class Potential(torch.nn.Module):
             moved = torch.where(outside[:, None], self.cutoff + _BEYOND_CUTOFF, vectors)
             energies, *others = self.energy(own_species, centres, neighbours, moved, ~outside, *own_extras, *ghosts)
             energies = torch.where(owned, energies, 0)
-            [gradients] = torch.autograd.grad(energies, vectors, torch.ones_like(energies))
+            gradients, derived = self.differentiate(energies, vectors, centres, neighbours, atoms)
 
         if gradients.is_cuda:  # Inductor fuses these sums with the last ops on edges
             forces, virials = sum_over_edges(atoms, centres, neighbours, edge_vectors, gradients)
@@ -99,8 +99,14 @@ class Potential(torch.nn.Module):
             pulls, pushes, virials = self.accumulate([gradients, edge_vectors], {}, rows, ends)
             forces, virials = pulls - pushes, virials.unflatten(1, (3, 3))
         energies = energies.detach().double() + torch.where(owned, self.reference_energies[own_species], 0)
-        named = {name: y.detach() for name, y in zip(self.extra_outputs, others)}
+        named = {name: y.detach() for name, y in zip(self.extra_outputs, others)} | derived
         return fields.outputs_from(energies=energies, forces=forces, virials=virials, edge_gradients=gradients, **named)
+
+    def differentiate(
+        self, energies: Tensor, vectors: Tensor, centres: Tensor, neighbours: Tensor, atoms: int
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the gradient of each edge's vector, and any further outputs that the backward pass gives."""
+        return torch.autograd.grad(energies, vectors, torch.ones_like(energies))[0], {}
 
 
 def _checked(extra: Input, values: Tensor) -> Tensor:

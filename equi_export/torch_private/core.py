@@ -56,6 +56,6 @@ def hush_absent_triton() -> None:
     logging.getLogger("torch._library.triton").addFilter(lambda line: "Triton not available" not in line.getMessage())
 
 
-def package_runner(path: str, device_index: int) -> Any:
+def package_runner(path: str, device_index: int, model: str = "model") -> Any:
     """Load a package. torch's Python wrapper around this class probes the CPU with a compiler, which may be absent."""
-    return torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, device_index)
+    return torch._C._aoti.AOTIModelPackageLoader(path, model, False, 1, device_index)

@@ -127,7 +127,7 @@ def test_a_bad_setup_is_one_clear_error(plugin, three_layers, tmp_path):
     (tmp_path / "flipped.pt2").write_bytes(whole[:99_999] + bytes([whole[99_999] ^ 1]) + whole[100_000:])
     good = start(three_layers, "data")
     cases = [
-        (good.replace("metal", "real"), "not `units real`"),
+        (good.replace("metal", "electron"), "not `units electron`"),
         (good.replace("units", "newton off\nunits"), "needs `newton on`"),
         (start(three_layers, "data", "O Fe Sr"), "has no element Fe. It has H C O Ti Sr"),
         (start(three_layers, "data", "O Ti"), "an element for each of 3 atom types"),

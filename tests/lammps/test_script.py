@@ -181,8 +181,8 @@ def test_what_a_many_body_model_cannot_do_stops_with_the_cause(plugin, three_lay
         "does not support rRESPA inner": crystal + "run_style respa 2 2 inner 1 3 4 outer 2",
         # An exclusion is no fault where it concerns the types of another style.
         "^$": hybrid + "NULL\npair_coeff * 3 zero\ngroup sr type 3\nneigh_modify exclude type 1 3 exclude group sr all",
-        "heat/flux.* needs centroid/stress/atom, which this pair style does not": crystal + flux.format("stress/atom"),
-        "does not support compute centroid/stress/atom": crystal + flux.format("centroid/stress/atom"),
+        "needs centroid/stress/atom in `compute heat/flux`": crystal + flux.format("stress/atom"),
+        "centroid/stress/atom` with this package.*--heat-flux": crystal + flux.format("centroid/stress/atom"),
     }
     errors = errors_of(2, plugin, [f"{script}\nrun 0" for script in scripts.values()], tmp_path)
     assert [(cause, error) for cause, error in zip(scripts, errors) if not re.search(cause, error)] == []

@@ -93,9 +93,9 @@ def _open_potential(
 def _open_module(
     converted: torch.nn.Module, example: tuple[Any, Any], source: SourceModel, target: Target, options: Options
 ) -> ModuleSubject:
-    if options.head is not None or options.elements is not None or options.outputs:
+    if options.head is not None or options.elements is not None or options.outputs or options.heat_flux:
         raise ValueError(
-            "head, elements and outputs apply only to a known potential, exported without example arguments"
+            "head, elements, outputs and heat_flux apply only to a known potential, exported without example arguments"
         )
     signature = Signature(converted, *moved(example, target.device, options.dtype))
     module, dtype = _cast(converted, options.dtype).to(target.device), options.dtype or source.dtype

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from equi_export.compiler.energy import energy_passes, trace_energy
+from equi_export.compiler.graph import EnergyGraph
 from equi_export.compiler.passes.runner import run_passes
 from equi_export.compiler.radial.unfit import UnfitForTables
 from equi_export.compiler.radial_form import RadialForm
@@ -56,6 +57,7 @@ class PotentialSubject(Subject):
             "reference_energies": potential.reference_energies.tolist(),
             "extra_inputs": [one.described() for one in potential.extra_inputs],
             "descriptor_layers": adapter.descriptor_layers if "descriptors" in potential.extra_outputs else None,
+            "heat_flux": bool(options.heat_flux),
             "radial_form": self.form.name,
             "radial_form_reason": self.form.reason,
             "tables": None,
@@ -63,11 +65,15 @@ class PotentialSubject(Subject):
             "dropped": {},
             "narrowed": {},
         }
+        return self.rewritten(graph, facts)
+
+    def rewritten(self, graph: EnergyGraph, facts: Manifest) -> tuple[torch.nn.Module, Manifest]:
+        """Return the potential after the passes over its energy, and `facts` together with theirs."""
         if self.target.backend == "aten":  # the passes need our kernels
-            return potential, facts
+            return self.module, facts
         with torch.device("cpu"):
-            facts |= run_passes(energy_passes(self.target, self.form, options.log), graph, options.log)
-        return potential.with_energy(graph.tidy(), facts["exchanges"] is not None), facts
+            facts |= run_passes(energy_passes(self.target, self.form, self.options.log), graph, self.options.log)
+        return self.module.with_energy(graph.tidy(), facts["exchanges"] is not None), facts
 
     def without_tables(self, reason: str) -> "PotentialSubject":
         if self.form.was_asked_for:
