@@ -10,7 +10,7 @@ import hypothesis
 import pytest
 import torch
 
-pytest_plugins = ["tests.mace_fixtures"]
+pytest_plugins = ["tests.mace_fixtures", "tests.flux_fixtures"]
 _COMPILING_FIXTURES = {"package_file", "three_layers", "plugin", "cuda_package"}
 
 torch.serialization.add_safe_globals([slice])  # e3nn 0.4.4 does not import without it

@@ -2,11 +2,14 @@
 
 import numpy as np
 import torch
+from ase import units
 
-from tests.support import graph
+from tests.lammps.scripts import run, start
+from tests.support import assert_matches, graph, snippets
 from tests.workloads import perovskite
 
-_STEP = 3e-5
+ELEMENTS = ["O", "Ti", "Sr"]
+_STEP = 3e-4
 
 
 def moving(atoms):
@@ -18,7 +21,7 @@ def flux_systems():
     """The box is thinner than any model's reach, and than its cutoff in two directions."""
     cluster, box = perovskite((2, 1, 1)), perovskite((2, 1, 1))
     cluster.pbc = False
-    cluster.translate([1, 1, 1])
+    cluster.translate([12, 12, 12])  # so that two ranks share it
     cluster.cell = [30, 30, 30]
     box.set_cell(box.cell @ [[1, 0, 0], [0.2, 0.95, 0], [-0.1, 0.15, 1.05]], scale_atoms=True)
     return {"cluster": moving(cluster), "box": moving(box)}
@@ -52,9 +55,36 @@ def _rates(energies_of, atoms, velocities):
     return (energies_of(after) - energies_of(before)) / (2 * _STEP)
 
 
-def convective_flux(energies_of, atoms):
-    velocities = atoms.get_velocities()
-    return (energies_of(atoms) + atoms.get_masses() * np.square(velocities).sum(1) / 2) @ velocities
+def exact_fluxes(energies_of, reach):
+    """For each of the systems, its convective flux and the rest."""
+    fluxes = {}
+    for name, atoms in flux_systems().items():
+        velocities = atoms.get_velocities()
+        convective = (energies_of(atoms) + atoms.get_masses() * np.square(velocities).sum(1) / 2) @ velocities
+        fluxes[name] = [convective, potential_flux(energies_of, atoms, reach)]
+        assert np.abs(fluxes[name][1]).max() > 0.01
+    return fluxes
+
+
+def assert_ase_has_the_flux(calculator, expected, tolerance=1e-6):
+    for name, atoms in flux_systems().items():
+        whole, convective = (calculator.get_property(key, atoms) for key in ("heat_flux", "convective_heat_flux"))
+        assert_matches([convective, whole - convective], expected[name], tolerance)
+
+
+def assert_lammps_has_the_flux(ranks, plugin, package, expected, folder, style="metal"):
+    script, values = "", " ".join(f"$(c_j[{i}]:%.17g)" for i in range(1, 7))
+    for name, atoms in flux_systems().items():
+        atoms.write(folder / name, format="lammps-data", specorder=ELEMENTS, masses=True, velocities=True, units=style)
+        script += start(package, name).replace("units metal", f"units {style}") + snippets(
+            "docs/heat-flux.md", "lammps"
+        )
+        script += f'thermo_style custom step c_j[*]\nrun 0\nprint "{values}" file {name}.flux\n'
+    assert f"on {ranks} procs" in run(ranks, plugin, script, folder)
+    unit = {"metal": 1 / 1000, "real": units.kcal / units.mol}[style] / units.fs
+    for name in expected:
+        whole, convective = unit * np.loadtxt(folder / f"{name}.flux").reshape(2, 3)
+        assert_matches([convective, whole - convective], expected[name], 1e-6)
 
 
 def flux_of_outputs(outputs, atoms):

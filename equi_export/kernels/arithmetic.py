@@ -218,6 +218,9 @@ class Emitter:
                 computed[number] = hoisting.hoist(total, program.varies[number]) if hoisting and hoisted else total
             return computed[number]
 
+        # The outputs that another output is a multiple of, as in the kernels of the heat flux.
+        totals = set(program.outputs.values())
+        multiplied = totals & {program.sums[n][0].inner for n in totals if len(program.sums[n]) == 1}
         for output, number in program.outputs.items():
             running = hoisting.running_sum(output) if hoisting and program.varies[number] is Varies.BOTH else None
             if running and number not in computed:  # starting from the sum, every product is fused with an addition
@@ -226,4 +229,4 @@ class Emitter:
                 uniform = Varies.BY_CHANNEL not in program.varies[number]
                 self.lines.append(dialect.write(output, compute(number), uniform))
             if len(program.sums) > 8 * _LIVE_VALUES:
-                computed = {number: name for number, name in computed.items() if program.hoisted[number]}
+                computed = {n: name for n, name in computed.items() if program.hoisted[n] or n in multiplied}

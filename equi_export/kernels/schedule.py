@@ -83,7 +83,8 @@ def heaviest_addressing(problem: Problem) -> int:
     for i, (k, size) in enumerate(zip(problem.input_addressing, problem.polynomial.input_sizes)):
         if k not in (PER_ROW, SHARED) and i in read:
             weight[k] += size
-    for k, size in zip(problem.output_addressing, problem.polynomial.output_sizes):
+    # Alike outputs count once. For the heat flux a convolution has four, and is best grouped as it is with one.
+    for k, size in dict.fromkeys(zip(problem.output_addressing, problem.polynomial.output_sizes)):
         if k != PER_ROW:
             weight[k] += 2 * size
     return max(weight, key=weight.__getitem__, default=PER_ROW)

@@ -27,18 +27,13 @@ def _both_ends_at_once(m, x, e):
     return summed(x, e.i, of_centres.cos() * of_neighbours * m.radial(e.lengths))
 
 
-def _in_sorted_order(m, x, e):
-    order = e.j.argsort(stable=True)
-    return summed(x, e.i[order], x[e.j[order]] * m.radial(e.lengths)[order])
-
-
 def _along_columns(m, x, e):
     return summed(x, e.i, x.T.index_select(1, e.j).T * m.radial(e.lengths))
 
 
 def _largest_of_neighbours(m, x, e):
     messages = x[e.i] * m.radial(e.lengths)
-    return x.scatter_reduce(0, e.j[:, None].expand_as(messages), messages, "amax").tanh()
+    return x.abs().scatter_reduce(0, e.j[:, None].expand_as(messages), messages, "amax").tanh()
 
 
 STEPS = {
@@ -46,7 +41,6 @@ STEPS = {
     "onto neighbours": (onto_neighbours, 2),
     "both ways": (_both_ways, 2),
     "both ends at once": (_both_ends_at_once, 1),
-    "in sorted order": (_in_sorted_order, 1),
     "along columns": (_along_columns, 1),
     "largest of neighbours": (_largest_of_neighbours, 2),
 }

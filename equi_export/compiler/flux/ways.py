@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from equi_export.compiler.analysis.dependence import Dependence, Pointee
-from equi_export.compiler.analysis.op_table import MOVES, Kind, is_call_of, kind_of
+from equi_export.compiler.analysis.op_table import MOVES, is_call_of, kind_of
 from equi_export.compiler.graph import EnergyGraph
 from equi_export.kernels.triton.grouping import with_preferences
 
@@ -45,7 +45,7 @@ def ways_to_centres(graph: EnergyGraph, before: fx.Node, index: Any) -> fx.Node 
 
 def _passed_on(node: fx.Node) -> list[fx.Node]:
     """Return the operands whose entries a node takes over as they are."""
-    if kind_of(node) is Kind.GATHER or node.target is operator.getitem:
+    if node.target is operator.getitem:
         return node.all_input_nodes[:1]
     if is_call_of(node, aten.where):  # as after a check of the index
         return node.all_input_nodes[1:]
