@@ -16,7 +16,10 @@ from tests.support import assert_matches, subject_of
 
 
 class ByElement(OwnPotential):
-    """The first linear layer has a matrix for each element, so that a tile has to keep to one."""
+    """The first linear layer has a matrix for each element, so that a tile has to keep to one.
+
+    A gate cuts the result of the second into pieces, which have to come from one product.
+    """
 
     def __init__(self):
         super().__init__(channels=16)
@@ -24,7 +27,10 @@ class ByElement(OwnPotential):
         self.by_element = equi_export.Linear(*irreps, layout="ir_mul", weight_classes=len(self.elements))
 
     def mix(self, layer, messages, species):
-        return self.linears[layer](messages) if layer else self.by_element(messages, weight_indices=species)
+        if not layer:
+            return self.by_element(messages, weight_indices=species)
+        gates, vectors = self.linears[layer](messages).split([16, 48], 1)
+        return gates.sigmoid().repeat(1, 3) * vectors
 
 
 @functools.cache

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, fx
 
 from equi_export.compiler.graph import EnergyGraph, call_of, row_shape, tensors_of
+from equi_export.compiler.passes.block_products import BlockProducts
 from equi_export.compiler.passes.linear_map import LinearMap, map_of_paths, spread
 from equi_export.kernels.block_matrix import Block, BlockMatrix
-from equi_export.kernels.block_product import BlockProduct
 from equi_export.polynomial.form import PER_ROW, SHARED
 from equi_export.torch_private.core import pytree
 
@@ -38,7 +38,8 @@ class _Pending(NamedTuple):
 
 
 def fold_linear_maps(graph: EnergyGraph) -> None:
-    Folder(graph).walk()
+    (folder := Folder(graph)).walk()
+    folder.products.finish()
     graph.tidy()
 
 
@@ -69,6 +70,7 @@ class Folder:
     def __init__(self, graph: EnergyGraph) -> None:
         self.graph = graph
         self.pending: dict[fx.Node, _Pending] = {}
+        self.products = BlockProducts(graph)
 
     def walk(self) -> list[fx.Node]:
         """Return the nodes that are no part of a linear map. Their operands have been computed."""
@@ -249,15 +251,14 @@ class Folder:
             by_source = defaultdict(list)
             for source, block in [part for part in found.map.parts if part[1].values.any()] or found.map.parts:
                 by_source[source].append(block)
-            products = [(reshaped(x, _width(x)), _width(x), blocks) for x, blocks in by_source.items()]
+            products = [(x, _width(x), blocks) for x, blocks in by_source.items()]
             # Each product writes every column. Where those outnumber the operands', joining the operands moves less.
             if sum(width for _, width, _ in products) < (len(products) - 1) * found.map.width:
-                products = [self._joined(node, products)]
-            terms = []
-            for operand, width, blocks in products:
-                matrix = BlockMatrix(width, found.map.width, tuple(blocks))
-                product = BlockProduct(matrix, value.dtype, graph.target.vector_bytes)
-                terms.append(graph.add(node, product, operand, graph.species if matrix.classes > 1 else None))
+                products = [self._joined(node, [(reshaped(x, width), width, own) for x, width, own in products])]
+            terms = [
+                self.products.add(node, operand, BlockMatrix(width, found.map.width, tuple(blocks)), value.dtype)
+                for operand, width, blocks in products
+            ]
             if (bias := found.map.bias) is not None and bias.any():
                 terms.append((graph.add_lookup if len(bias) > 1 else graph.add)(node, bias.to(value.dtype)))
             result = terms[0]
