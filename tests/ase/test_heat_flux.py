@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 import torch
+from torch._inductor.package import load_package
 
 import equi_export
 from equi_export.ase import Calculator
@@ -82,7 +83,8 @@ def test_the_manuals_lines_give_the_flux(flux_package):
 
 def test_torchs_own_loader_opens_both_models_of_the_package(flux_package):
     inputs, expected = graph(atoms := flux_systems()["box"], 6.0), Calculator(flux_package)
-    plain, of_flux = (torch._inductor.aoti_load_package(flux_package, name)(*inputs) for name in ("model", "heat_flux"))
+    plain = torch._inductor.aoti_load_package(flux_package)(*inputs)
+    of_flux = load_package(flux_package, "heat_flux")(*inputs)
     assert list(of_flux) == [*plain, "centroid_virials"]
     assert_matches(plain["forces"], expected.get_forces(atoms), 1e-9)
     assert_matches(of_flux["centroid_virials"], expected.get_property("centroid_virials", atoms), 1e-9)

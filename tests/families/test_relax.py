@@ -154,7 +154,9 @@ def test_a_killed_run_keeps_structures_that_wait_for_an_earlier_one(signal, run,
     ase.io.write(tmp_path / "in.extxyz", [slow, *rattled_crystals(6)])
     arguments = [tmp_path / "in.extxyz", "--relax", "--cell", "--fmax", "0.005", "--batch-atoms", "20", "--resume"]
     journal = tmp_path / "out.partial.db.journal"
-    with subprocess.Popen([*COMMAND, "run", package.path, *arguments, "-o", tmp_path / "out.db"], cwd=ROOT) as child:
+    # A job in a shell's background ignores SIGINT, and so would its children.
+    command = ["env", "--default-signal=INT", *COMMAND, "run", package.path, *arguments, "-o", tmp_path / "out.db"]
+    with subprocess.Popen(command, cwd=ROOT) as child:
         while not journal.exists() or '"state"' not in journal.read_text():
             assert child.poll() is None
             time.sleep(0.002)

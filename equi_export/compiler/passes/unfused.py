@@ -52,7 +52,7 @@ def measure_unfused_work(module: fx.GraphModule, traced_sizes: Mapping[sympy.Exp
             unfused[f"bmm, to rows of {shape(node)[1:]}"] += math.prod(shape(node)) * shape(node.args[0])[2]
         elif op is aten.mul and _is_outer_product(node):
             unfused[f"mul, to rows of {shape(node)[1:]}"] += math.prod(shape(node))
-        elif op is not None and (found := as_sum(node)):
+        elif op is not None and (found := as_sum(node)) and math.prod(shape(node)[1:]) > 1:
             unfused[f"a sum over edges, of rows of {shape(node)[1:]}"] += _MESSAGE_COST * math.prod(shape(found.values))
     share = _PLAIN_COST * unfused.total() / max(fused + _PLAIN_COST * unfused.total(), 1)
     if share > _LARGE_SHARE and unfused.total() > _FEW_PRODUCTS * longest:
