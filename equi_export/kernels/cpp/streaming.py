@@ -1,7 +1,7 @@
 """C++ that prefetches a convolution's weights, and their gradients, one block of rows ahead.
 
 A tile of channels takes a little from each path of each row, which no CPU's own prefetcher follows.
-A potential's package has no need of this, because its weights are laid out in the order of reading.
+A potential's package has its weights in the order of reading, so it prefetches only the senders' rows that it adds to.
 """
 
 from equi_export.kernels.schedule import Problem, Schedule
@@ -17,14 +17,15 @@ def _streamed(problem: Problem, plan: Schedule) -> dict[int, int]:
     """The size of each operand that is prefetched, by its number among the inputs and outputs."""
     polynomial = problem.polynomial
     laid_out = polynomial.definitions or any(f.stride > 1 for m, _ in polynomial.terms for f in m.factors)
-    if laid_out or not problem.convolves:
+    if not problem.convolves:
         return {}
     used = {operand for operand, _ in polynomial.dependencies}
     sizes = (*polynomial.input_sizes, *polynomial.output_sizes)
+    streams = {*problem.output_addressing} - {PER_ROW} if laid_out else {*problem.addressing}
     by_edge = {
         i: size
         for i, (size, k) in enumerate(zip(sizes, problem.addressing))
-        if k not in (SHARED, plan.group) and (i in used or i >= len(polynomial.input_sizes))
+        if k in streams - {SHARED, plan.group} and (i in used or i >= len(polynomial.input_sizes))
     }
     return {i: size for i, size in by_edge.items() if size == max(by_edge.values()) >= _FEWEST_COLUMNS}
 
