@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 def test_a_flag_that_is_no_bool_is_refused(flag, package):
     with pytest.raises(TypeError, match=f"{flag} must be True or False, got 'False'"):
         Calculator(package, **{flag: "False"})
-    Calculator(package, **{flag: np.False_})
+    Calculator(package, **{flag: np.bool_(flag == "tabulate")})
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,10 @@ def exported(model, *args, **options):
 
 def test_a_potential_with_other_weights_is_not_compiled_again_in_a_new_process(tmp_path):
     first, inputs = ToyPotential(), toy_graph(30)
-    package = equi_export.export(first)
-    assert not torch._inductor.config.aot_inductor.metadata  # which is part of the cache's key
+    with torch._inductor.config.patch(
+        {"aot_inductor.metadata": {"AOTI_DEVICE_KEY": "cpu"}}
+    ):  # as any compile leaves it
+        package = equi_export.export(first)
     code = """
 import torch, equi_export
 from tests.toy_potential import ToyPotential

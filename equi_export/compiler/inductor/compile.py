@@ -184,8 +184,8 @@ def _options(native: NativeCode, folder: Path) -> dict[str, Any]:
     options = {
         "aot_inductor.custom_ops_to_c_shims": native.declarations,
         "aot_inductor.custom_op_libs": [LIBRARY],
-        # Inductor adds entries to this dict. In its own, they would stay, and change the key of the next compile.
-        "aot_inductor.metadata": dict(inductor.config.aot_inductor.metadata),
+        # Inductor adds entries to this dict. It gets a new one, or they would stay in torch's settings.
+        "aot_inductor.metadata": {},
         # Freezing would compute with the constants, which are blanks.
         "freezing": False,
         # Otherwise the thread count of this process is compiled in.

@@ -57,7 +57,8 @@ def _graph(traced: Traced, subject: Subject) -> object:
 
 
 def _setting(device: torch.device) -> object:
-    software = (_OUR_SOURCE, torch.__version__, torch.version.git_version, config.save_config_portable())
+    settings = config.save_config_portable() | {"aot_inductor.metadata": None}  # which other compiles add to
+    software = (_OUR_SOURCE, torch.__version__, torch.version.git_version, settings)
     state = (torch.get_num_threads(), torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled())
     if device.type != "cuda":
         return software, state
