@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 
 
 @needs_lammps
-def test_five_layers_have_the_exact_flux_in_ase_and_on_one_and_two_ranks(tmp_path, float64):
+def test_five_layers_have_the_exact_flux_in_ase_and_on_one_and_two_ranks(tmp_path):
     model = model_of("7net-0", None)[0].double()
     package = equi_export.export(model, elements=["O", "Ti", "Sr"], heat_flux=True, dtype=torch.float64)
     expected = exact_fluxes(energies_by(subject_of(model)), 25)
