@@ -17,11 +17,21 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+def in_float64(name):
+    """SevenNet makes its one-hot vectors in float32, whatever the type of its weights."""
+
+    def widen(module, inputs, data):
+        data.update({key: x.double() for key, x in data.items() if x.is_floating_point()})
+
+    model = model_of(name, None)[0].double()
+    model.onehot_idx_to_onehot.register_forward_hook(widen)
+    return model
+
+
 @needs_lammps
 def test_five_layers_have_the_exact_flux_in_ase_and_on_one_and_two_ranks(tmp_path):
-    model = model_of("7net-0", None)[0].double()
-    package = equi_export.export(model, elements=["O", "Ti", "Sr"], heat_flux=True, dtype=torch.float64)
-    expected = exact_fluxes(energies_by(subject_of(model)), 25)
+    expected = exact_fluxes(energies_by(subject_of(in_float64("7net-0"))), 25)
+    package = equi_export.export("7net-0", elements=["O", "Ti", "Sr"], heat_flux=True, dtype=torch.float64)
     assert_ase_has_the_flux(Calculator(package), expected)
     build_plugin(tmp_path / "plugin.so")
     for ranks in (1, 2):
