@@ -229,7 +229,7 @@ class SphericalHarmonics(_StandIn):
     def __init__(self, source: Any) -> None:
         super().__init__()
         self._adopt(source, "irreps_in", "irreps_out", "normalize", "normalization", "_lmax")
-        paths = list(_harmonic_paths(source._ls_list, source.normalization))
+        paths = list(harmonic_paths(source._ls_list, source.normalization))
         self.f = Evaluator(PathSum.build([3], [source.irreps_out.dim], paths))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -238,7 +238,7 @@ class SphericalHarmonics(_StandIn):
         return output.reshape(*batch, output.shape[1])
 
 
-def _harmonic_paths(degrees: Sequence[int], normalization: str) -> Iterator[Any]:
+def harmonic_paths(degrees: Sequence[int], normalization: str) -> Iterator[Any]:
     offset = 0
     for degree in degrees:
         scale = {"component": 1, "norm": 2 * degree + 1, "integral": 4 * math.pi}[normalization] ** -0.5

@@ -84,6 +84,8 @@ def example_arguments(layer: Any, rows: int, dtype: torch.dtype, device: torch.d
             return {"x1": first, "x2": second, "idxs": choices(rows)}
         case allegro_layers.WeightedChannels():
             return {"edge_attr": floats(rows, layer.components), "weights": floats(rows, layer.weight_numel)}
+        case mace_layers.SolidHarmonics():
+            return {"xyz": floats(rows, 3)}
         case mace_layers.ChebyshevBasis():
             return {"x": floats(rows, 1)}
         case mace_layers.SymmetricContraction():

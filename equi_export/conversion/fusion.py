@@ -14,6 +14,7 @@ from equi_export.conversion import allegro_layers, e3nn_layers
 from equi_export.conversion.comparison import compare, evaluating
 from equi_export.conversion.examples import placement
 from equi_export.conversion.identity import forward_owner, is_customised
+from equi_export.conversion.mace_magnetic import MAGNETIC_BLOCKS, MagneticInteraction
 from equi_export.nn.tensor_products import ChannelWiseTensorProduct
 
 # No edge has its reverse here, so a block that takes senders for receivers gives other values.
@@ -51,8 +52,11 @@ def convolution_fusion(block: Any) -> Fusion | None:
         case "mace", name if name.startswith("RealAgnostic") and not hasattr(block, "conv_fusion"):
             if isinstance(block.conv_tp, product | ChannelWiseTensorProduct):
                 return Fusion(_fused_mace_block(block), _mace_trial)
-        case _ if is_customised(block):  # NequIP gets a new block, which would lack the hooks
+        case _ if is_customised(block):  # the others get a new block, which would lack the hooks
             return None
+        case "mace", name if name in MAGNETIC_BLOCKS:
+            if isinstance(block.conv_tp, product) and isinstance(block.magmom_conv_tp, product):
+                return Fusion(MagneticInteraction(block), _magnetic_trial)
         case "nequip", "TensorProductScatter" if isinstance(block.tp, product):
             return Fusion(NequipConvolution(block), _nequip_trial)
     return None
@@ -94,7 +98,7 @@ def _fused_mace_block(block: Any) -> torch.nn.Module:
     return fused
 
 
-def _mace_trial(block: Any, source: Any, graph: _Graph) -> object:
+def _mace_trial(block: Any, source: Any, graph: _Graph, **further: Tensor) -> object:
     # The class's own method, so that hooks on the block see no made-up input.
     return type(block).forward(
         block,
@@ -103,7 +107,14 @@ def _mace_trial(block: Any, source: Any, graph: _Graph) -> object:
         edge_attrs=graph.on_edges(source.edge_attrs_irreps.dim),
         edge_feats=graph.on_edges(source.edge_feats_irreps.dim),
         edge_index=graph.edge_index,
+        **further,
     )
+
+
+def _magnetic_trial(block: Any, source: Any, graph: _Graph) -> object:
+    sizes = graph.on_nodes(source.magmom_node_inv_feats_irreps.dim)
+    harmonics = graph.on_nodes(source.magmom_node_attrs_irreps.dim)
+    return _mace_trial(block, source, graph, magmom_node_inv_feats=sizes, magmom_node_attrs=harmonics)
 
 
 def _sevennet_trial(block: Any, source: Any, graph: _Graph) -> Tensor:

@@ -1,4 +1,4 @@
-"""Stand-ins for mace-torch's own contraction and Chebyshev basis."""
+"""Stand-ins for mace-torch's own contraction, Chebyshev basis and harmonics of magnetic moments."""
 
 import itertools
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from equi_export.conversion.e3nn_layers import harmonic_paths
 from equi_export.conversion.errors import NotConvertible
 from equi_export.kernels.assertions import require
 from equi_export.nn.evaluator import Evaluator
@@ -92,6 +93,18 @@ def _per_monomial(basis: np.ndarray) -> tuple[list[tuple[int, ...]], np.ndarray]
             rows[(int(component), *powers)] = total[component]
     monomials = sorted(rows)
     return monomials, np.array([rows[monomial] for monomial in monomials]).reshape(len(rows), basis.shape[-1])
+
+
+class SolidHarmonics(torch.nn.Module):
+    """`mace.modules.extensions.SHModule`, as a polynomial. It calls an op of sphericart, which no package can hold."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__()
+        degrees = range(source.SH.l_max() + 1)
+        self.f = Evaluator(PathSum.build([3], [len(degrees) ** 2], list(harmonic_paths(degrees, "integral"))))
+
+    def forward(self, xyz: Tensor) -> Tensor:
+        return self.f([xyz])[0]
 
 
 class ChebyshevBasis(torch.nn.Module):

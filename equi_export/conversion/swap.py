@@ -37,6 +37,7 @@ _BUILDERS: dict[tuple[str, str], Builder] = {
     ("e3nn", "TensorProduct"): e3nn_layers.TensorProduct,
     ("e3nn", "TensorSquare"): e3nn_layers.TensorSquare,
     ("mace", "ChebychevBasis"): mace_layers.ChebyshevBasis,
+    ("mace", "SHModule"): mace_layers.SolidHarmonics,
     ("mace", "SymmetricContraction"): mace_layers.SymmetricContraction,
 }
 _PLAIN_TORCH = {("e3nn", "Gate"), ("e3nn", "_Layer"), ("cuequivariance_torch", "BatchNorm")}
