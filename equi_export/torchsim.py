@@ -84,9 +84,13 @@ class Model(ModelInterface):
             raise ValueError(f"dtype must be torch.float32 or torch.float64, got {dtype!r}")
         options = export_options(device, default_dtype, head, elements, tabulate=tabulate)
         model = open_model(package, options, settings if dispersion else None, progress)
+        model.check_has_energy("torch-sim")
+        packages = [one for one in model.packages if isinstance(one, Package)]
+        if len(packages) < len(model.packages):
+            raise ValueError("torch-sim needs a package, and this model has none: use equi_export.ase.Calculator")
         if len({one.device for one in model.packages}) > 1:
             raise ValueError("the packages of a committee must be on one device")
-        self.package, self._others = model.packages[0], model.packages[1:]
+        self.package, self._others = packages[0], packages[1:]
         self._keys, self._dispersion, self.neighbor_list_fn = model.keys, model.dispersion, neighbor_list_fn
         self._device, self._dtype = self.package.device, dtype
         self._compute_forces = self._compute_stress = True
@@ -101,6 +105,8 @@ class Model(ModelInterface):
         state = atoms_to_state(batch, self._device, self._dtype)
         for manifest in (one.manifest for one in (self.package, *self._others)):
             for extra, *rows in zip(extra_inputs_of(manifest), *(extras_of(x, manifest, self._keys) for x in batch)):
+                if extra.is_geometry:
+                    continue
                 entries = state.atom_extras if extra.per_atom else state.system_extras
                 values = np.concatenate(rows if extra.per_atom else [one[:1] for one in rows])
                 entries[extra.name] = torch.tensor(values, device=self._device, dtype=self._dtype)
@@ -173,6 +179,9 @@ class Model(ModelInterface):
 
     def _extra_input(self, state: SimState, extra: Input) -> Tensor:
         """Return the state's entry of the input's name, or of its key such as `charge`, with a row for each atom."""
+        if extra.is_geometry:
+            periodic_vectors = (state.row_vector_cell * state.pbc[..., None]).flatten(1)
+            return (state.positions if extra.per_atom else periodic_vectors[state.system_idx]).detach()
         entries = state.atom_extras if extra.per_atom else state.system_extras
         if found := {name: entries[name] for name in (extra.key, extra.name) if name in entries}:
             values, *others = found.values()

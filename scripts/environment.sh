@@ -4,7 +4,7 @@
 set -eu
 cd "$(dirname "$0")/.."
 case "$1" in
-  mace) folder=.venv; set -- torch==2.13.0 'triton~=3.7.0; sys_platform == "linux"' -e '.[mace,d3,test,test-simulators,lint,docs]' ;;
+  mace) folder=.venv; set -- torch==2.13.0 'triton~=3.7.0; sys_platform == "linux"' -e '.[mace,polar,magnetic,d3,test,test-simulators,lint,docs]' ;;
   families) folder=.venv-e3nn06; set -- torch==2.13.0 -e '.[sevennet,allegro,d3,test]' ;;
   # Only a CUDA build of torch and the headers that its wheels lack. simulated-gpu.sh lays it over either of the above.
   cuda) folder=.venv-cuda-${2:-2.14.1}; set -- "torch==${2:-2.14.1}" 'nvidia-cuda-crt~=13.0.0' 'nvidia-cuda-cccl~=13.0.0' ;;

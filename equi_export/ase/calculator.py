@@ -1,5 +1,6 @@
 """The calculator itself: its keywords, its properties and its methods."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,8 +20,10 @@ from equi_export.opening import committee
 from equi_export.opening.cache import Progress
 from equi_export.opening.model import export_options, open_model
 from equi_export.package.fields import CENTROID_VIRIALS
-from equi_export.package.manifest import extra_outputs_of
+from equi_export.package.loader import Package
+from equi_export.package.manifest import extra_outputs_of, has_energy
 from equi_export.potentials.choices import check_flags
+from equi_export.structures.eager import EagerModel, Runner
 from equi_export.structures.extras import extras_of
 from equi_export.structures.limits import check_distance
 
@@ -74,18 +77,21 @@ class Calculator(calculator.Calculator):
         keywords = sort_keywords(package, head, kwargs, dispersion)
         options = export_options(device, default_dtype, keywords.head, elements, outputs, tabulate)
         options = options._replace(heat_flux=bool(compute_heat_flux))
-        model = open_model(keywords.source, options, keywords.dispersion if dispersion else None, progress)
+        d3 = keywords.dispersion if dispersion else None
+        model = open_model(keywords.source, options, d3, progress, keywords.settings)
         self.packages, self.package, self._dispersion = model.packages, model.packages[0], model.dispersion
         self._members = [Member(one, skin, model.keys | keywords.keys) for one in self.packages]
         self._open_flux_models = FluxOpener(model.sources, options, progress)
         flags = {"virials": compute_atomic_stresses, CENTROID_VIRIALS: compute_heat_flux}
-        self._always = [*options.outputs, *(name for name, flag in flags.items() if flag)]
+        predicted = [name for name in self.package.manifest.get("properties", ()) if name in model.outputs]
+        self._always = [*predicted, *options.outputs, *(name for name, flag in flags.items() if flag)]
         self._extras: list[np.ndarray] = []  # of the last structure
 
-        shared = set.intersection(*(set(extra_outputs_of(one.manifest)) for one in self.packages))
-        per_atom = ["energies", *_STRESSES, *["node_energy"] * ("reference_energies" in self.package.manifest)]
-        names = [*_TOTALS, *per_atom, *committee.SPREADS * (len(self.packages) > 1), *sorted(shared)]
-        names += PROPERTIES * all(one.manifest.get("heat_flux", False) for one in self.packages)
+        names = _properties(self.packages)
+        keywords.check_model_type(names)
+        if compute_atomic_stresses and "virials" not in names:
+            model.check_has_energy("compute_atomic_stresses")
+            raise ValueError("the model gives no stresses of atoms")
         self.implemented_properties = [name for name in names if keywords.with_stress or "stress" not in name]
         super().__init__(**keywords.of_ase)
         self.parameters.update(self._description())
@@ -127,8 +133,12 @@ class Calculator(calculator.Calculator):
     def _description(self) -> dict[str, Any]:
         """Return what an ASE database or trajectory records of the models."""
         models = [
-            {**one.manifest.get("source", {}), "tabulated": bool(one.manifest["tables"]), "package": str(one.path)}
-            | {field: one.manifest[field] for field in ("head", "dtype", "checksum")}  # type: ignore[literal-required]
+            {
+                **one.manifest.get("source", {}),
+                "tabulated": bool(one.manifest["tables"]),
+                "package": one.path and str(one.path),
+            }
+            | {field: one.manifest.get(field) for field in ("head", "dtype", "checksum")}
             for one in self.packages
         ]
         return {"models": models, **(self._dispersion.settings if self._dispersion else {})}
@@ -152,13 +162,15 @@ class Calculator(calculator.Calculator):
     def calculate(
         self,
         atoms: Atoms | None = None,
-        properties: Sequence[str] | None = ("energy",),
+        properties: Sequence[str] | None = None,
         system_changes: Sequence[str] = calculator.all_changes,
     ) -> None:
         """Fill `results`. ASE calls this, as for `atoms.get_forces()`."""
         super().calculate(atoms, properties, system_changes)
         self.results = {}  # or a failure would leave the last structure's results as this one's
         atoms = self._given_or_last(None)
+        if not has_energy(self.package.manifest) and {*_TOTALS, "energies"}.intersection(properties or ()):
+            raise calculator.PropertyNotImplementedError("the model has no energy: it predicts other properties alone")
         asked = {"virials" if name == "stresses" else name for name in properties or ()}
         asked |= {CENTROID_VIRIALS} if asked.intersection(FLUXES) else set()
         on_request = ["virials", CENTROID_VIRIALS, *extra_outputs_of(self.package.manifest)]
@@ -184,7 +196,10 @@ class Calculator(calculator.Calculator):
         if self._dispersion:
             raise ValueError("the heat flux of D3 is not known, so a calculator with dispersion=True gives none")
         if self._members[0].flux_model is None:
-            for member, flux_model in zip(self._members, self._open_flux_models(self.packages)):
+            packages = [one for one in self.packages if isinstance(one, Package)]
+            if len(packages) < len(self.packages):
+                raise ValueError("the heat flux needs a package of a local model, and this model runs in eager mode")
+            for member, flux_model in zip(self._members, self._open_flux_models(packages)):
                 member.flux_model = flux_model
             self.implemented_properties = list(dict.fromkeys([*self.implemented_properties, *PROPERTIES]))
 
@@ -207,9 +222,53 @@ class Calculator(calculator.Calculator):
         Example:
             >>> matrix = calculator.get_hessian(atoms).reshape(3 * len(atoms), -1)  # doctest: +SKIP
         """
+        if not has_energy(self.package.manifest):
+            raise ValueError("the model has no energy, and so no Hessian")
+        if any(isinstance(one, EagerModel) and not one.adapter.has_hessian for one in self.packages):
+            raise NotImplementedError("this model's forces are not smooth enough to give a Hessian")
         atoms, steps = self._given_or_last(atoms), [hessian.step_for(one.manifest) for one in self.packages]
         added = hessian.hessian(self._dispersion.forces, atoms, steps[0]) if self._dispersion else 0.0
         found = [hessian.hessian(member.forces, atoms, step) + added for member, step in zip(self._members, steps)]
+        return found if len(found) > 1 else found[0]
+
+    def get_dielectric_derivatives(self, atoms: Atoms | None = None) -> Any:
+        """Return the dipole's derivatives by the positions, as [3, atoms, 3], for an infrared spectrum.
+
+        If the model predicts a polarizability, return a pair, with that one's derivatives for a Raman spectrum as
+        [9, atoms, 3]. A committee gives a list in the place of each array.
+
+        Args:
+            atoms: None: the last structure.
+
+        Example:
+            >>> of_dipole, of_polarizability = calculator.get_dielectric_derivatives(atoms)  # doctest: +SKIP
+        """
+        totals = set.intersection(*(set(one.manifest.get("totals", ())) for one in self.packages))
+        if "dipole" not in totals:
+            raise NotImplementedError("the model gives no dipole")
+        atoms, sizes = (
+            self._given_or_last(atoms),
+            {"dipole": 3} | ({"polarizability": 9} if "polarizability" in totals else {}),
+        )
+        found = []
+        for member in self._members:
+            values_of, step = functools.partial(member.totals, list(sizes)), hessian.step_for(member.package.manifest)
+            slopes = hessian.slopes(values_of, atoms, step, (sum(sizes.values()),))
+            found.append(np.split(slopes.T.reshape(slopes.shape[1], len(atoms), 3), [3])[: len(sizes)])
+        each = [list(arrays) if len(arrays) > 1 else arrays[0] for arrays in zip(*found)]
+        return tuple(each) if len(each) > 1 else each[0]
+
+    def get_polarizability(self, atoms: Atoms | None = None, method: str = "dipole") -> Any:
+        """Return a PolarMACE's polarizability [3, 3] at `atoms.info["external_field"]`. A committee gives a list.
+
+        Args:
+            atoms: A structure that is not periodic. None: the last one.
+            method: "dipole" differentiates the dipole by the field, and "energy" the energy twice.
+
+        Example:
+            >>> isotropic = calculator.get_polarizability(atoms).trace() / 3  # doctest: +SKIP
+        """
+        found = [member.polarizability(self._given_or_last(atoms), method) for member in self._members]
         return found if len(found) > 1 else found[0]
 
     def get_descriptors(self, atoms: Atoms | None = None, invariants_only: bool = True, num_layers: int = -1) -> Any:
@@ -231,6 +290,19 @@ class Calculator(calculator.Calculator):
         if atoms is None and self.atoms is None:
             raise ValueError("the calculator has no atoms yet")
         return self.atoms if atoms is None else atoms
+
+
+def _properties(packages: Sequence[Runner]) -> list[str]:
+    """Return the names of the results that all of a committee's members give."""
+    manifests, is_committee = [one.manifest for one in packages], len(packages) > 1
+    shared = sorted(set.intersection(*(set(extra_outputs_of(one)) for one in manifests)))
+    shared += ["dipole_comm", "dipole_var"] * (is_committee and "dipole" in shared)
+    if not has_energy(manifests[0]):
+        return shared
+    with_virials = all(one.adapter.has_atomic_virials for one in packages if isinstance(one, EagerModel))
+    per_atom = ["energies", *_STRESSES * with_virials, *["node_energy"] * ("reference_energies" in manifests[0])]
+    flux = PROPERTIES * all(one.get("heat_flux", False) for one in manifests)
+    return [*_TOTALS, *per_atom, *committee.SPREADS * is_committee, *shared, *flux]
 
 
 def _equal_properties(first: Atoms, second: Atoms) -> list[str]:

@@ -1,4 +1,4 @@
-"""Second derivatives of the energy, from central differences of the forces."""
+"""Derivatives by the positions, from central differences: of the forces for a Hessian, and of a dipole for spectra."""
 
 from collections.abc import Callable, Sequence
 
@@ -19,12 +19,19 @@ def step_for(manifest: Manifest) -> float:
 
 def hessian(forces_of: Callable[[Sequence[Atoms]], np.ndarray], atoms: Atoms, step: float) -> np.ndarray:
     """Return MACE's shape, [3 * atoms, atoms, 3]. `forces_of` takes a batch of structures."""
-    result = np.empty((3 * len(atoms), len(atoms), 3))
+    return -slopes(forces_of, atoms, step, (len(atoms), 3))
+
+
+def slopes(
+    values_of: Callable[[Sequence[Atoms]], np.ndarray], atoms: Atoms, step: float, shape: tuple[int, ...]
+) -> np.ndarray:
+    """Return the derivative of a result of this `shape` by each coordinate, as [3 * atoms, *shape]."""
+    result = np.empty((3 * len(atoms), *shape))
     at_a_time = max(1, _BATCH_ATOMS // max(2 * len(atoms), 1))
     for first in range(0, len(result), at_a_time):
         rows = range(first, min(first + at_a_time, len(result)))
-        forces = forces_of([_moved(atoms, row, shift) for row in rows for shift in (-step, step)])
-        result[first : rows.stop] = (forces[::2] - forces[1::2]) / (2 * step)
+        values = values_of([_moved(atoms, row, shift) for row in rows for shift in (-step, step)])
+        result[first : rows.stop] = (values[1::2] - values[::2]) / (2 * step)
     return result
 
 

@@ -2,11 +2,13 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from equi_export.ase import dispersion
 from equi_export.dispersion.parameters import DEFAULTS
 from equi_export.potentials.choices import check_flags
+from equi_export.potentials.sources import keys_of_charges
 
 _OF_ASE = ("restart", "ignore_bad_restart_file", "label", "atoms", "directory")
 _SOURCES = ("model_paths", "model_path", "models", "model")
@@ -15,12 +17,19 @@ _IDLE_FLAGS = ("enable_cueq", "enable_oeq", "enable_flash", "fullgraph")
 _WITHOUT_EFFECT = (*_IDLE_FLAGS, "compile_mode", "pad_num_atoms", "pad_num_edges", "sevennet_config")
 # Any other value of these asks for physics that a package lacks.
 _ONLY_VALUES = {
-    "model_type": "MACE",
     "energy_units_to_eV": 1.0,
     "length_units_to_A": 1.0,
     "compute_bec": False,
     "external_field": None,
     "eps_infty": None,
+}
+# What the model must predict, for each of MACE's values of `model_type`.
+_MODEL_TYPES = {
+    "MACE": ["energy"],
+    "DipoleMACE": ["dipole"],
+    "EnergyDipoleMACE": ["energy", "dipole"],
+    "DipolePolarizabilityMACE": ["dipole", "charges"],
+    "PolarMACE": ["energy", "dipole", "fukui_functions"],
 }
 
 
@@ -31,6 +40,13 @@ class Keywords(NamedTuple):
     dispersion: dict[str, Any]
     with_stress: bool
     of_ase: dict[str, Any]
+    settings: dict[str, Any]  # of the model
+    model_type: str | None
+
+    def check_model_type(self, properties: Sequence[str]) -> None:
+        """The model itself says what it predicts, so `model_type` can only agree with it or not."""
+        if self.model_type and (lacking := [one for one in _MODEL_TYPES[self.model_type] if one not in properties]):
+            raise ValueError(f"model_type={self.model_type!r} does not fit: the model gives no {' or '.join(lacking)}")
 
 
 def _either(given: dict[str, Any], name: str, alias: str) -> None:
@@ -74,7 +90,11 @@ def sort_keywords(package: Any, head: str | None, given: dict[str, Any], with_di
         if (value := given.pop(name, only)) is not only and (only is None or value != only):
             raise ValueError(f"Calculator supports only {name}={only!r}, got {value!r}")
     keys = {**(given.pop("info_keys", None) or {}), **(given.pop("arrays_keys", None) or {})}
-    keys |= {"charges": given.pop("charges_key")} if "charges_key" in given else {}
+    keys |= keys_of_charges(given.pop("charges_key")) if "charges_key" in given else {}
+    keys |= {"magmom": given.pop("magmom_key")} if "magmom_key" in given else {}
+    if (model_type := given.pop("model_type", None)) not in (None, *_MODEL_TYPES):
+        raise ValueError(f"model_type must be one of {', '.join(_MODEL_TYPES)}, got {model_type!r}")
+    of_model = {"pbc_handling": given.pop("pbc_handling")} if "pbc_handling" in given else {}
     _sort_sevennets(given, sources[0], with_dispersion)
     settings = {name: given.pop(name) for name in DEFAULTS if name in given}
     if settings and not with_dispersion:
@@ -85,4 +105,4 @@ def sort_keywords(package: Any, head: str | None, given: dict[str, Any], with_di
     of_ase = {name: given.pop(name) for name in _OF_ASE if name in given}
     if given:
         raise TypeError(f"Calculator has no keyword {', '.join(given)}")
-    return Keywords(sources[0], head, keys, settings, with_stress, of_ase)
+    return Keywords(sources[0], head, keys, settings, with_stress, of_ase, of_model, model_type)

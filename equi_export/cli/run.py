@@ -32,6 +32,8 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     add("--device", help="cpu, cuda, cuda:N or auto; default: the kind that a package was built for, or the CPU")
     add("--dtype", choices=["float32", "float64"], help="default: the model's")
     add("--head", help="the head of a multi-head model")
+    add("--outputs", metavar="A,B", help="further outputs of the model to write, such as descriptors")
+    add("--pbc-handling", metavar="NAME", help="how a PolarMACE sums its electrostatics (default auto)")
     add("--tabulate", action=argparse.BooleanOptionalAction, help="as for `compile`")
 
     add = parser.add_argument_group("dispersion").add_argument
@@ -57,12 +59,14 @@ def _run(options: argparse.Namespace) -> None:
     types = [] if options.types is None else _atomic_numbers(options.types)
     flags = {name: getattr(options, name) for name in ("batch_atoms", "keep_going", "resume", "quiet", "force")}
     relax = _settings_of(options, "relax", "fmax", "steps", "cell")
+    outputs = (options.outputs or "").replace(",", " ").split()
     chosen = Options(
         options.format,
         types,
-        export=export_options(options.device, options.dtype, options.head, tabulate=options.tabulate),
+        export=export_options(options.device, options.dtype, options.head, None, outputs, options.tabulate),
         dispersion=_settings_of(options, "dispersion", *DEFAULTS),
         relax=None if relax is None else Relax(**relax),
+        settings=options.pbc_handling and {"pbc_handling": options.pbc_handling},
         **flags,
     )
     label_files([options.model, *options.also], options.structures, options.output, chosen)

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import filelock
 import torch
@@ -22,6 +22,7 @@ from equi_export.package.loader import Package, load_potential
 from equi_export.package.machine import requirements
 from equi_export.potentials.hashing import fingerprint
 from equi_export.potentials.model_files import is_name, load_model
+from equi_export.structures.eager import Runner
 
 Progress = Callable[[str], object] | bool | None
 
@@ -38,8 +39,8 @@ class Options(NamedTuple):
     heat_flux: bool = False
 
 
-def cached_package(source: Path | torch.nn.Module, options: Options, progress: Progress) -> Package:
-    """Export `source` unless that has been done. Processes that start together wait for the first."""
+def cached_package(source: Path | torch.nn.Module, options: Options, progress: Progress) -> Runner:
+    """Export `source` unless that has been done, or cannot be. Processes that start together wait for the first."""
     if not isinstance(source, Path | torch.nn.Module):
         raise TypeError(f"expected a package, a model, a file or a name, got {type(source).__name__}")
     weight = None if isinstance(source, Path) else next(source.parameters(), None)
@@ -65,13 +66,17 @@ def cached_package(source: Path | torch.nn.Module, options: Options, progress: P
 
 def _package_of(
     model: torch.nn.Module, by_file: Path | None, setting: object, options: Options, progress: Progress
-) -> Package:
+) -> Runner:
     """`by_file` is the entry under the hash of the model's file. That hash does not cover any code of the user's."""
     from equi_export.compiler.verification.recheck import gives_known_answer
+    from equi_export.opening.eager import eager_model
+    from equi_export.potentials.eager import EagerAdapter
     from equi_export.potentials.families import adapter_for
 
     if (family := adapter_for(model)) is None:
         raise ValueError(f"{type(model).__name__} is not a known potential: it needs an equi_export.Adapter")
+    if issubclass(family, EagerAdapter):
+        return eager_model(model, family, options)
     code = user_code_digest(model, family)
     path = by_file if by_file and code is None else _entry(fingerprint(model), code, setting)
 
@@ -157,12 +162,10 @@ def _opened(path: Path, device: torch.device | str | None) -> Package | None:
         return None
 
 
-def _export(model: torch.nn.Module, family: type, path: Path, options: Options, progress: Progress) -> Package:
+def _export(model: torch.nn.Module, family: Any, path: Path, options: Options, progress: Progress) -> Package:
     from equi_export import export
-    from equi_export.potentials.mace import MaceAdapter
-    from equi_export.potentials.sevennet import SevenNetAdapter
 
     given = options._asdict()
     given["dtype"] = options.dtype and getattr(torch, options.dtype)
-    given["outputs"] = [*options.outputs, *["descriptors"] * issubclass(family, MaceAdapter | SevenNetAdapter)]
+    given["outputs"] = [*options.outputs, *["descriptors"] * family.has_descriptors]
     return export(model, path=path, progress=progress, **given)

@@ -21,6 +21,6 @@ def combined(members: Sequence[dict[str, Any]], added: Mapping[str, Any]) -> dic
     for name in members[0]:
         values = np.array([member[name] for member in members])
         results[name] = values.mean(0)
-        if name in WITH_SPREADS:
+        if name in (*WITH_SPREADS, "dipole"):
             results |= {f"{name}_comm": values, f"{name}_var": values.var(0)}
     return results

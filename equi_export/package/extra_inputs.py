@@ -17,6 +17,8 @@ class Input:
     """An input of a potential besides its structure, such as the total charge or an electric field.
 
     An `Adapter` lists its inputs, and its `forward` gets each one by name, as floats with a row for each atom.
+    `Input("positions", 3, per_atom=True)` and `Input("cell", 9)` are the structure's own, and its forces and stress
+    include what the energy owes to them.
 
     Args:
         name: That of the argument of `forward`, and the key in `atoms.info` or `atoms.arrays`.
@@ -56,6 +58,10 @@ class Input:
         return () if self.width is None else (self.width,)
 
     @property
+    def is_geometry(self) -> bool:
+        return (self.name, self.width, self.per_atom) in (("positions", 3, True), ("cell", 9, False))
+
+    @property
     def requirement(self) -> str:
         kind = "a whole number" if self.integer else "a finite number"
         return f"{self.name} must be {kind}" + (" from {:g} to {:g}".format(*self.limits) if self.limits else "")
@@ -70,6 +76,11 @@ class Input:
 
     def made_up(self, atoms: int, variant: int) -> Tensor:
         """Return allowed values for a test, in float64. Variant 0 starts with the default, 1 and 2 with the limits."""
+        if self.is_geometry:  # no two atoms may coincide, and a cell needs a volume
+            generator = torch.Generator().manual_seed(variant)
+            noise = torch.rand(max(atoms, 3), 3, generator=generator, dtype=torch.float64, device="cpu")
+            cell = noise[:3] + 8 * torch.eye(3, device="cpu")
+            return 8 * noise[:atoms] - 4 if self.per_atom else cell.flatten().repeat(atoms, 1)
         usual = self.default or 0.0
         low, high = self.limits or (usual - 1, usual + 2)
         choices = [min(max(usual, low), high), high, low, low + 0.6 * (high - low), low + 0.3 * (high - low)]

@@ -69,6 +69,9 @@ class Manifest(TypedDict, total=False):
     elements: list[int]
     head: str | None
     heads: list[str]  # all that the model has
+    has_energy: bool  # if not, its energies, forces and virials are zeros that mean nothing
+    properties: list[str]  # the extra outputs that the model is made to predict
+    totals: list[str]  # the extra outputs whose rows add up to the structure's value
     heat_flux: bool  # whether the archive has a second model, which gives centroid virials
     radial_form: str  # "tables" or "exact"
     radial_form_reason: str
@@ -105,6 +108,10 @@ class Manifest(TypedDict, total=False):
 def is_local(manifest: Manifest) -> bool:
     """Whether an atom's energy depends only on what is within `layers` hops, so that structures can share a call."""
     return manifest.get("local", True)
+
+
+def has_energy(manifest: Manifest) -> bool:
+    return manifest.get("has_energy", True)
 
 
 def extra_outputs_of(manifest: Manifest) -> list[str]:

@@ -25,6 +25,9 @@ class Adapter(torch.nn.Module, abc.ABC):
         reference_energies: For each species, an energy that is added in float64.
         inputs: What `forward` takes by keyword, besides the graph.
         outputs: The names of what `forward` gives besides `energies`. It then returns a dict.
+        properties: Those outputs that every package has, because the model is made to predict them.
+        totals: Those outputs that belong to the structure, such as a dipole. Their rows are the atoms' shares.
+        has_energy: False for a model that only predicts properties. Its `forward` gives no `energies`.
 
     Example:
         >>> class MyAdapter(equi_export.Adapter):  # doctest: +SKIP
@@ -39,8 +42,12 @@ class Adapter(torch.nn.Module, abc.ABC):
 
     # Of an output called `descriptors`: for each layer, its width and how many of its first columns are invariant.
     descriptor_layers: list[list[int]] | None = None
+    # Whether the fronts ask for that output when they export the model.
+    has_descriptors = False
     # All the heads that the model has.
     heads: Sequence[str] = ()
+    # False says that atoms affect each other at any distance, so `export` need not warn when it finds that.
+    local = True
 
     def __init__(
         self,
@@ -53,6 +60,9 @@ class Adapter(torch.nn.Module, abc.ABC):
         reference_energies: Sequence[float] | None = None,
         inputs: Sequence[Input] = (),
         outputs: Sequence[str] = (),
+        properties: Sequence[str] = (),
+        totals: Sequence[str] = (),
+        has_energy: bool = True,
     ) -> None:
         super().__init__()
         self.model: Any = model
@@ -66,6 +76,9 @@ class Adapter(torch.nn.Module, abc.ABC):
         for names in ([one.name for one in inputs], [*(field.name for field in fields.OUTPUTS), *outputs]):
             if len(set(names)) < len(names):
                 raise ValueError(f"an adapter's inputs and outputs need distinct names, got {', '.join(names)}")
+        self.properties, self.totals, self.has_energy = list(properties), list(totals), has_energy
+        if not {*properties, *totals} <= set(outputs) or not (has_energy or properties):
+            raise ValueError("an adapter's properties and totals must be outputs, and it needs an energy or a property")
 
     @staticmethod
     @abc.abstractmethod
@@ -95,8 +108,9 @@ class Adapter(torch.nn.Module, abc.ABC):
         unconverted = subclass(source, self.head)
         inside = torch.ones_like(centres, dtype=torch.bool)
         results = by_name(unconverted(species, centres, neighbours, vectors, inside, **inputs))
-        references = vectors.new_tensor(self.reference_energies, dtype=torch.float64)[species]
-        results["energies"] = results["energies"].double() + references
+        if self.has_energy:
+            references = vectors.new_tensor(self.reference_energies, dtype=torch.float64)[species]
+            results["energies"] = results["energies"].double() + references
         return results if self.extra_outputs else results["energies"]
 
     def cast(self, dtype: torch.dtype) -> None:

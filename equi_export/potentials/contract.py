@@ -34,6 +34,8 @@ class _Energy(torch.nn.Module):
     ) -> list[Tensor]:
         named = {one.name: x for one, x in zip(self.adapter.extra_inputs, extras, strict=True)}
         results = by_name(self.adapter(self.kept[species], centres, neighbours, vectors, inside, **named))
+        if not self.adapter.has_energy:
+            results["energies"] = vectors.new_zeros(species.shape[0])
         for name in self.outputs:
             if name not in results or not results[name].ndim or results[name].shape[0] != species.shape[0]:
                 raise ExportError(f"the adapter's forward must give `{name}`, with a row for each atom")
@@ -50,7 +52,7 @@ class Potential(torch.nn.Module):
         self.species = torch.nn.Buffer(torch.full((_MAX_ATOMIC_NUMBER + 2,), -1))
         self.species[list(elements)] = torch.arange(len(kept))
         self.reference_energies = torch.nn.Buffer(torch.tensor(adapter.reference_energies, dtype=torch.float64)[kept])
-        self.exchanges = False
+        self.exchanges, self.has_energy = False, adapter.has_energy
         self.accumulate = Evaluator(_forces_and_virials())
 
     def with_energy(self, energy: torch.nn.Module, exchanges: bool, kind: type[Potential] | None = None) -> Any:
@@ -79,18 +81,23 @@ class Potential(torch.nn.Module):
         # A slice would make the tracer assume how the two sizes compare.
         own_rows = torch.arange(computed, device=owned.device)
         own_species = declared_in_range(species[own_rows], len(self.elements))
-        own_extras = [_checked(one, x)[own_rows] for one, x in zip(self.extra_inputs, extras, strict=True)]
+        checked = [_checked(one, x) for one, x in zip(self.extra_inputs, extras, strict=True)]
         bounds = computed + (atoms - computed) * torch.arange(2, device=owned.device)[:, None]
         centres, neighbours = map(declared_in_range, checked_index(edge_index, bounds, "edge_index"), (computed, atoms))
 
         ghosts = [species] if self.exchanges else []
         with torch.enable_grad():
-            vectors = edge_vectors.detach().requires_grad_()
+            vectors, geometry = edge_vectors.detach().requires_grad_(), _geometry(self.extra_inputs, checked)
+            own_extras = [geometry.get(one.name, x)[own_rows] for one, x in zip(self.extra_inputs, checked)]
             outside = vectors.detach().square().sum(1) >= self.cutoff**2  # false for NaN, which must show
             moved = torch.where(outside[:, None], self.cutoff + _BEYOND_CUTOFF, vectors)
             energies, *others = self.energy(own_species, centres, neighbours, moved, ~outside, *own_extras, *ghosts)
             energies = torch.where(owned, energies, 0)
-            gradients, derived = self.differentiate(energies, vectors, centres, neighbours, atoms)
+            of_geometry = _geometry_gradients(energies, geometry)
+            if self.has_energy:
+                gradients, derived = self.differentiate(energies, vectors, centres, neighbours, atoms)
+            else:
+                gradients, derived = torch.zeros_like(edge_vectors), {}
 
         if gradients.is_cuda:  # Inductor fuses these sums with the last ops on edges
             forces, virials = sum_over_edges(atoms, centres, neighbours, edge_vectors, gradients)
@@ -98,6 +105,7 @@ class Potential(torch.nn.Module):
             rows, ends = dict.fromkeys(range(3), atoms), {0: centres, 1: neighbours, 2: centres}
             pulls, pushes, virials = self.accumulate([gradients, edge_vectors], {}, rows, ends)
             forces, virials = pulls - pushes, virials.unflatten(1, (3, 3))
+        forces, virials = _with_geometry(forces, virials, of_geometry)
         energies = energies.detach().double() + torch.where(owned, self.reference_energies[own_species], 0)
         named = {name: y.detach() for name, y in zip(self.extra_outputs, others)} | derived
         return fields.outputs_from(energies=energies, forces=forces, virials=virials, edge_gradients=gradients, **named)
@@ -112,6 +120,29 @@ class Potential(torch.nn.Module):
 def _checked(extra: Input, values: Tensor) -> Tensor:
     """Return the values, or harmless ones if the assertion on them fails, since they may become an index."""
     return torch.where(require(extra.allows(values), extra.requirement), values, extra.limits[0] if extra.limits else 0)
+
+
+def _geometry(inputs: Sequence[Input], values: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Return the positions and the cell, if they are inputs, as variables of the energy."""
+    return {one.name: x.detach().requires_grad_() for one, x in zip(inputs, values) if one.is_geometry}
+
+
+def _geometry_gradients(energies: Tensor, geometry: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+    """Return each of the two that the energy depends on, with its gradient."""
+    if not geometry or not energies.requires_grad:
+        return {}
+    ones = torch.ones_like(energies)
+    found = torch.autograd.grad(energies, list(geometry.values()), ones, retain_graph=True, allow_unused=True)
+    return {name: (x.detach(), dx) for (name, x), dx in zip(geometry.items(), found) if dx is not None}
+
+
+def _with_geometry(forces: Tensor, virials: Tensor, found: dict[str, tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """Add what the energy owes to the positions and the lattice vectors, which a strain moves as it does an edge."""
+    for name, pair in found.items():
+        vectors, gradients = (x.unflatten(1, (-1, 3)) for x in pair)
+        products = (vectors[..., None] * gradients[..., None, :]).sum(1)
+        forces, virials = forces - pair[1] if name == "positions" else forces, virials - (products + products.mT) / 2
+    return forces, virials
 
 
 def sum_over_edges(
@@ -147,13 +178,16 @@ def source_outputs(
     named = {one.name: x for one, x in zip(adapter.extra_inputs, extras, strict=True)}
     species = atomic_numbers.new_tensor([adapter.atomic_numbers.index(z) for z in atomic_numbers.tolist()])
     with torch.enable_grad():
-        vectors = edge_vectors.detach().requires_grad_()
+        vectors, geometry = edge_vectors.detach().requires_grad_(), _geometry(adapter.extra_inputs, extras)
+        named |= geometry
         inside = vectors.norm(dim=1) < adapter.cutoff
         centres, neighbours = edge_index[:, inside]
         results = by_name(adapter.source_energies(source, species, centres, neighbours, vectors[inside], **named))
-        energies = owned * results["energies"]
+        energies = owned * results["energies"] if adapter.has_energy else 0 * vectors.sum().expand(len(owned))
+        of_geometry = _geometry_gradients(energies, geometry)
         [gradients] = torch.autograd.grad(energies.sum(), vectors, materialize_grads=True)
     forces, virials = sum_over_edges(len(owned), edge_index[0], edge_index[1], edge_vectors, gradients)
+    forces, virials = _with_geometry(forces, virials, of_geometry)
     others = {name: results[name].detach() for name in outputs}
     return fields.outputs_from(
         energies=energies.detach().double(), forces=forces, virials=virials, edge_gradients=gradients, **others

@@ -97,6 +97,8 @@ def _load_published(name: str) -> torch.nn.Module:
         loaders: dict[str, Any] = {one: (published.mace_mp, one) for one in published.mace_mp_names if one}
         loaders |= {f"off-{size}": (published.mace_off, size) for size in ("small", "medium", "large")}
         loaders["omol"] = (published.mace_omol, "extra_large")
+        loaders |= {one: (published.mace_polar, one) for one in published.polar_model_names}
+        loaders["mdp"] = (published.mace_mdp, None)
         if name not in loaders:
             raise FileNotFoundError(f"there is no file {name}, and MACE's published names are {', '.join(loaders)}")
         load, own_name = loaders[name]

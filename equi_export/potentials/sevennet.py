@@ -21,6 +21,8 @@ _GATE = ("sevenn", "EquivariantGate")  # it ends each layer, and gives its scala
 
 
 class SevenNetAdapter(Adapter):
+    has_descriptors = True
+
     @staticmethod
     def recognises(model: torch.nn.Module) -> bool:
         return ("sevenn", "AtomGraphSequential") in ancestry(model)

@@ -13,6 +13,12 @@ class Contents(NamedTuple):
     models: list[Any]
     head: str | None
     keys: dict[str, str]  # where each extra input is among an Atoms's info or arrays
+    settings: dict[str, Any]  # of the model, such as how it sums its electrostatics
+
+
+def keys_of_charges(key: str) -> dict[str, str]:
+    """Return the inputs that MACE's `charges_key` is the place of: an embedding's, and those of a dipole model."""
+    return {"charges": key, "fixed_charges": key}
 
 
 def contents_of(calculator: Any, head: str | None) -> Contents | None:
@@ -21,12 +27,18 @@ def contents_of(calculator: Any, head: str | None) -> Contents | None:
         return None
     kind = type(calculator)
     owner = next(one for one in kind.__mro__ if "calculate" in vars(one)).__name__
-    if owner == "MACECalculator":
+    if owner in ("MACECalculator", "MagneticMACECalculator"):
         if (calculator.energy_units_to_eV, calculator.length_units_to_A) != (1, 1):
             raise ValueError("this calculator converts its model's units, and a package works in eV and Å alone")
-        found = Contents(calculator.models, calculator.head, {**calculator.info_keys, **calculator.arrays_keys})
+        if getattr(calculator, "external_field", None) is not None or getattr(calculator, "compute_bec", False):
+            raise ValueError("this calculator has external_field or compute_bec, and equi_export has neither")
+        keys = {**calculator.info_keys, **calculator.arrays_keys}
+        keys |= keys_of_charges(calculator.charges_key) if calculator.charges_key != "Qs" else {}
+        keys |= {"magmom": calculator.magmom_key} if hasattr(calculator, "magmom_key") else {}
+        settings = {"pbc_handling": calculator.pbc_handling} if hasattr(calculator, "pbc_handling") else {}
+        found = Contents(calculator.models, calculator.head, keys, settings)
     elif owner == "SevenNetCalculator":
-        found = Contents([calculator.model], calculator.modal, {})
+        found = Contents([calculator.model], calculator.modal, {}, {})
     else:
         raise TypeError(
             f"only the model of a MACECalculator or a SevenNetCalculator can be exported, not that of a "

@@ -41,7 +41,7 @@ def labelled_batches(model: OpenModel, frames: Iterator[SourceFrame], batch_atom
 def _outcomes(model: OpenModel, batch: Sequence[tuple[SourceFrame, Graphs | str]]) -> Outcomes:
     found = results_or_causes(model, [graphs for _, graphs in batch])
     return [
-        (source, results if isinstance(results, str) else labelled(graphs[0].atoms, results))  # type: ignore[union-attr]
+        (source, results if isinstance(results, str) else labelled(graphs[0].atoms, results, model.outputs))  # type: ignore[union-attr]
         for (source, graphs), results in zip(batch, found)
     ]
 
@@ -63,7 +63,7 @@ def _results(model: OpenModel, batch: Sequence[Graphs]) -> list[dict[str, Any] |
     if not batch:
         return []
     try:
-        members = [evaluate(package, graphs) for package, graphs in zip(model.packages, zip(*batch))]
+        members = [evaluate(one, graphs, list(model.outputs)) for one, graphs in zip(model.packages, zip(*batch))]
         added = model.dispersion.results([one[0].atoms for one in batch]) if model.dispersion else [{}] * len(batch)
         results: list[Any] = list(map(committee.combined, zip(*members), added))
         if not np.isfinite(np.concatenate([value for one in results for value in one.values()], axis=None)).all():

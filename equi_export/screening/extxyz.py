@@ -43,7 +43,7 @@ def format_frame(frame: Labelled) -> str:
             add_column(name, *column, array)
         else:
             not_columns[name] = array
-    for name in RESULTS_PER_ATOM:
+    for name in filter(results.__contains__, RESULTS_PER_ATOM):
         add_column(name, "R", " %16.8f", results[name])
 
     other_constraints = [one.todict() for one in atoms.constraints if not isinstance(one, (FixAtoms, FixCartesian))]

@@ -36,6 +36,7 @@ class Options:
     export: cache.Options = export_options()  # noqa: RUF009
     dispersion: Mapping[str, Any] | None = None
     relax: Relax | None = None
+    settings: Mapping[str, Any] | None = None  # of the model
 
 
 def label_files(source: Any, inputs: Sequence[str], output_name: Path, options: Options) -> None:
@@ -47,7 +48,9 @@ def label_files(source: Any, inputs: Sequence[str], output_name: Path, options: 
     _check_not_an_input(output, [one.path for one in sources])
     check_options(sources, options.kind, options.types)
     output.check_replaceable()
-    model = open_model(source, options.export, options.dispersion, progress=not options.quiet)  # it may take minutes
+    model = open_model(source, options.export, options.dispersion, not options.quiet, options.settings)  # for minutes
+    if options.relax:
+        model.check_has_energy("--relax")
     _check_not_an_input(output, [one for one in model.sources if isinstance(one, Path)])
 
     job = {
@@ -56,6 +59,8 @@ def label_files(source: Any, inputs: Sequence[str], output_name: Path, options: 
         "--types": list(options.types),
         "setting of --dispersion": model.dispersion and model.dispersion.settings,
         "setting of --relax": options.relax and asdict(options.relax),
+        "--outputs": list(model.outputs) or None,
+        "--pbc-handling": options.settings or None,
     }
     unfinished = output.unfinished(job) if options.resume else None
     if options.resume and not unfinished:

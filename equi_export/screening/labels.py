@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +13,12 @@ from ase.spacegroup import Spacegroup
 
 from equi_export.screening.readers.text import check_decoded
 
-RESULTS_PER_ATOM = ("energies", "forces")
+RESULTS_PER_ATOM = ("energies", "forces", "charges")
 _SPREADS = ("energy_var", "stress_var")
 # Names that this run's results, a frame's origin or an output format take for themselves.
 _TAKEN = frozenset(
     (
-        *("energy", "free_energy", "stress", *RESULTS_PER_ATOM, "calculator", "calculator_parameters"),
+        *("energy", "free_energy", "stress", "energies", "forces", "calculator", "calculator_parameters"),
         *("source_file", "source_index", "source_row", "source_unique_id", "written_by"),
         *(*_SPREADS, "forces_var", "relax_steps", "relax_converged", "relax_error"),
         *("Lattice", "Properties", "pbc", "species", "pos"),
@@ -36,13 +36,36 @@ class Labelled(NamedTuple):
     results: dict[str, Any]
 
 
-def labelled(atoms: Atoms, results: dict[str, Any], **labels: Any) -> Labelled:
-    """Make labels of a committee's variances, since ASE's formats hold only the results that ASE knows."""
-    labels |= {name: _plain(results[name]) for name in _SPREADS if name in results}
+def labelled(atoms: Atoms, results: dict[str, Any], outputs: Mapping[str, bool], **labels: Any) -> Labelled:
+    """Make labels of variances and of extra outputs, since ASE's formats hold only the results that ASE knows.
+
+    `outputs` says of each extra output whether it has a row for each atom.
+    """
+    has_rows = {**dict.fromkeys(_SPREADS, False), "forces_var": True, **outputs}
+    has_rows |= {"dipole_var": outputs["dipole"]} if "dipole" in outputs else {}
+    further = {name: results[name] for name in has_rows if name in results}
+    _make_room(atoms, further.keys() - _TAKEN)
+    shapes = {"dipole": (False, (3,)), "charges": (True, (len(atoms),))}
+    further = {name: x for name, x in further.items() if shapes.get(name) != (has_rows[name], np.shape(x))}
+    labels |= {name: _plain(x) for name, x in further.items() if not has_rows[name]}
     atoms.info = {**labels, **atoms.info}  # `holds_only_results` expects the frame's origin to come last
-    if "forces_var" in results:
-        atoms.arrays["forces_var"] = results["forces_var"]
-    return Labelled(atoms, {name: value for name, value in results.items() if name in all_outputs})
+    atoms.arrays.update({name: x for name, x in further.items() if has_rows[name]})
+    return Labelled(atoms, {name: x for name, x in results.items() if name in all_outputs and name not in further})
+
+
+def _make_room(atoms: Atoms, names: Collection[str]) -> None:
+    """Rename the labels that these results would overwrite. That has to wait until the model has read its inputs."""
+    if clashing := [name for name in names if name in atoms.info or name in atoms.arrays]:
+        present = {*atoms.info, *atoms.arrays}
+        prefixes = list(itertools.islice(_prefixes(), len(present) + 1))
+        # The labels of an earlier run get the prefix that its origin has just got.
+        latest = max((n for n, prefix in enumerate(prefixes) if f"{prefix}source_file" in present), default=0)
+        new = {name: next(one + name for one in prefixes[latest:] if one + name not in present) for name in clashing}
+        atoms.info, atoms.arrays = ({new.get(k, k): x for k, x in old.items()} for old in (atoms.info, atoms.arrays))
+
+
+def _prefixes() -> Iterator[str]:
+    return (f"input{n if n > 1 else ''}_" for n in itertools.count(1))
 
 
 def keep_labels(atoms: Atoms, origin: Mapping[str, Any]) -> None:
@@ -79,8 +102,7 @@ def arrays_except(atoms: Atoms, names: Collection[str]) -> dict[str, np.ndarray]
 @functools.lru_cache(maxsize=64)
 def _new_names(names: tuple[Any, ...]) -> dict[Any, str]:
     check_decoded(" ".join(map(str, names)))
-    prefixes = (f"input{n if n > 1 else ''}_" for n in itertools.count(1))
-    prefix = next(prefix for prefix in prefixes if not any(prefix + name in names for name in _TAKEN))
+    prefix = next(prefix for prefix in _prefixes() if not any(prefix + name in names for name in _TAKEN))
     return {name: prefix + name if name in _TAKEN else str(name) for name in names}
 
 

@@ -42,7 +42,7 @@ def relaxed_batches(
             try:
                 atoms = entry.source.atoms()
                 if (state := finished.pop(entry.key(), None)) is not None:
-                    entry.outcome = _relaxed(atoms, state)
+                    entry.outcome = _relaxed(atoms, state, model)
                 else:
                     running.append((entry, atoms, Relaxation(atoms, options)))
             except ValueError as error:
@@ -55,7 +55,7 @@ def relaxed_batches(
         for (entry, atoms, relaxation), results in zip(running, found):
             try:
                 if not relaxation.advance(results):
-                    entry.outcome = _relaxed(atoms, relaxation.state)
+                    entry.outcome = _relaxed(atoms, relaxation.state, model)
             except ValueError as error:
                 entry.outcome = str(error)
             if isinstance(entry.outcome, Labelled):
@@ -70,11 +70,11 @@ def relaxed_batches(
             yield ready
 
 
-def _relaxed(atoms: Atoms, state: dict[str, Any]) -> Labelled:
+def _relaxed(atoms: Atoms, state: dict[str, Any], model: OpenModel) -> Labelled:
     """`state` is that of a `Relaxation`, which may have been through JSON."""
     atoms.positions, atoms.cell = np.reshape(state["positions"], (-1, 3)), state["cell"]
     results: Any = {
         name: np.array(value) if np.ndim(value) else float(value) for name, value in state["results"].items()
     }
     per_atom = {name: results[name].reshape(-1, 3) for name in ("forces", "forces_var") if name in results}
-    return labelled(atoms, results | per_atom, **state["labels"])
+    return labelled(atoms, results | per_atom, model.outputs, **state["labels"])

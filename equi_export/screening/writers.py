@@ -47,10 +47,11 @@ _OTHER_SUFFIXES = (".aselmdb", ".csv", ".h5", ".hdf5", ".lmdb", ".npy", ".npz", 
 _STANDARD_ARRAYS = ("numbers", "positions", "masses", "momenta", "tags", "initial_charges", "initial_magmoms")
 _TRAJECTORY_HEADER_BYTES = 48
 # How our comment lines end. An edited frame does not match: ASE puts a new label after `source_index`, and moves
-# the signature before the results. The signature is optional, because release 0.1.0 wrote none.
+# the signature before the results. After an energy the signature is optional, because release 0.1.0 wrote none.
 _END_OF_COMMENT = re.compile(
     rf' source_index=\d+( source_row=\d+ source_unique_id=(\S+|"[^=]*"))?( .* {PER_ATOM_KEYS}="[^=]*")?'
-    rf' energy=(\S+) free_energy=\4( stress="[^"]*")? pbc="[TF ]+"( {SIGNATURE})?$'
+    rf'(?P<energy> energy=(?P<value>\S+) free_energy=(?P=value)( stress="[^"]*")?)?( dipole="[^"]*")?'
+    rf' pbc="[TF ]+"(?(energy)( {SIGNATURE})?| {SIGNATURE})$'
 )
 _LAST_KEYS = ("source_index", "source_unique_id", PER_ATOM_KEYS)
 # A row that was changed, or copied from another database, has an mtime that is later than its ctime.
@@ -151,7 +152,8 @@ class _Database(NamedTuple):
         with self._errors(), ase.db.connect(self.path, "db", use_lock_file=False, serial=True) as database:
             for atoms, results in frames:
                 # A row has no column for per-atom energies.
-                arrays = {**arrays_except(atoms, _STANDARD_ARRAYS), "energies": results["energies"]}
+                arrays = arrays_except(atoms, _STANDARD_ARRAYS)
+                arrays |= {"energies": results["energies"]} if "energies" in results else {}
                 labels = labels_with_arrays(atoms, arrays)
                 keys = {key: value for key, value in labels.items() if _is_searchable(key, value)}
                 data = {key: value for key, value in labels.items() if key not in keys}

@@ -9,8 +9,9 @@ from ase import Atoms
 
 from equi_export.package import fields
 from equi_export.package.inputs import check_elements, check_shortest_edge
-from equi_export.package.loader import Package, call_from_host
-from equi_export.package.manifest import is_local
+from equi_export.package.loader import call_from_host
+from equi_export.package.manifest import has_energy, is_local
+from equi_export.structures.eager import EagerModel, Runner
 from equi_export.structures.extras import extras_of
 from equi_export.structures.limits import volume_of
 from equi_export.structures.neighbours import NeighbourList, edges_once
@@ -25,7 +26,7 @@ class AtomsGraph(NamedTuple):
 
 
 def graph_of(
-    atoms: Atoms, package: Package, neighbours: NeighbourList | None = None, keys: Mapping[str, str] | None = None
+    atoms: Atoms, package: Runner, neighbours: NeighbourList | None = None, keys: Mapping[str, str] | None = None
 ) -> AtomsGraph:
     """Return checked inputs. `neighbours` is a list that is kept between the states of one structure."""
     manifest, numbers = package.manifest, torch.from_numpy(atoms.numbers.astype(np.int64))
@@ -40,11 +41,13 @@ def graph_of(
     return AtomsGraph(atoms, fields.inputs_from(*map(torch.from_numpy, extras), atomic_numbers=numbers, **edges))
 
 
-def evaluate(package: Package, graphs: Sequence[AtomsGraph], extras: Sequence[str] = ()) -> list[dict[str, Any]]:
+def evaluate(package: Runner, graphs: Sequence[AtomsGraph], extras: Sequence[str] = ()) -> list[dict[str, Any]]:
     """Return each structure's results. They share one call, unless the model would let them affect each other.
 
     `extras` names further results: the package's extra outputs, or `virials` for those of each atom.
     """
+    if isinstance(package, EagerModel):
+        return [_of_eager_model(package, graph, extras) for graph in graphs]
     if len(graphs) > 1 and not is_local(package.manifest):
         return [results for graph in graphs for results in evaluate(package, [graph], extras)]
     starts = np.cumsum([0, *(len(graph.atoms) for graph in graphs)]).tolist()
@@ -52,21 +55,29 @@ def evaluate(package: Package, graphs: Sequence[AtomsGraph], extras: Sequence[st
     names = ["energies", "forces", "virials", *("edge_gradients" if name == "virials" else name for name in extras)]
     energies, forces, virials, *others = (y.numpy() for y in call_from_host(package, inputs, names))
     forces, virials = forces.astype(np.float64), virials.astype(np.float64)
-    further = {name: _shared_virials(inputs, y) if name == "virials" else y for name, y in zip(extras, others)}
+    further = {name: virials + _evened(inputs, y) if name == "virials" else y for name, y in zip(extras, others)}
+    totals, with_energy = package.manifest.get("totals", ()), has_energy(package.manifest)
     return [
-        results_of(graph.atoms, energies[own], forces[own], virials[own].sum(0))
-        | {name: y[own] for name, y in further.items()}
+        (results_of(graph.atoms, energies[own], forces[own], virials[own].sum(0)) if with_energy else {})
+        | {name: y[own].sum(0, dtype=np.float64) if name in totals else y[own] for name, y in further.items()}
         for graph, own in zip(graphs, map(slice, starts, starts[1:]))
     ]
 
 
-def _shared_virials(inputs: fields.Inputs, gradients: np.ndarray) -> np.ndarray:
-    """Give half of each edge's virial to each of its ends, as MACE and LAMMPS do. A package gives all to the centre."""
+def _of_eager_model(model: EagerModel, graph: AtomsGraph, extras: Sequence[str]) -> dict[str, Any]:
+    found = model.results(*graph, extras)
+    usual = results_of(graph.atoms, found["energies"], found["forces"], found["virial"])
+    energy = float(found["energy"])  # a long-range part may belong to no atom
+    return usual | {"energy": energy, "free_energy": energy} | {name: found[name][()] for name in extras}
+
+
+def _evened(inputs: fields.Inputs, gradients: np.ndarray) -> np.ndarray:
+    """Return what moves half of each edge's virial from its centre to its neighbour, as in MACE and LAMMPS."""
     given = fields.by_name(inputs)
     products = given["edge_vectors"].double()[:, :, None] * torch.from_numpy(gradients).double()[:, None, :]
     virials = products.new_zeros(len(given["owned"]), 3, 3)
-    for ends in given["edge_index"]:
-        virials.index_add_(0, ends, products)
+    for ends, sign in zip(given["edge_index"], (-1, 1)):
+        virials.index_add_(0, ends, products, alpha=sign)
     return ((virials + virials.mT) / -4).numpy()
 
 

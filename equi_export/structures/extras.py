@@ -18,6 +18,9 @@ def extras_of(atoms: Atoms, manifest: Manifest, keys: Mapping[str, str]) -> list
 
 
 def _values(atoms: Atoms, extra: Input, key: str | None) -> np.ndarray:
+    if extra.is_geometry:
+        periodic_vectors = (atoms.cell.array * atoms.pbc[:, None]).ravel()
+        return atoms.positions if extra.per_atom else np.broadcast_to(periodic_vectors, (len(atoms), 9))
     place, store = ("arrays", atoms.arrays) if extra.per_atom else ("info", atoms.info)
     names = [key] if key else list(filter(None, [extra.key, extra.name]))
     shape = (len(atoms), *extra.row_shape)

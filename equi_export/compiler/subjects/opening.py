@@ -28,8 +28,9 @@ from equi_export.nn.segmented_polynomial import SegmentedPolynomial
 from equi_export.package import fields
 from equi_export.package.errors import ExportError
 from equi_export.potentials.adapter import Adapter
-from equi_export.potentials.choices import choose_elements, choose_outputs
+from equi_export.potentials.choices import choose_elements, choose_outputs, output_names
 from equi_export.potentials.contract import Potential, source_outputs
+from equi_export.potentials.eager import EagerAdapter
 from equi_export.potentials.families import adapter_for
 from equi_export.potentials.sources import model_of
 from equi_export.potentials.structures import tracing_graph
@@ -60,6 +61,8 @@ def open_subject(
     family = adapter_for(model) if args is None and kwargs is None else None
     if options.tabulate and (family is None or target.backend == "aten"):
         raise ValueError("tabulate applies only to a known potential with fused kernels, without example arguments")
+    if family is not None and issubclass(family, EagerAdapter):
+        raise family.refusal(model)
     if family is not None:
         return _open_potential(family, converted, source, target, options)
     if args is None and kwargs is None:
@@ -78,7 +81,9 @@ def _open_potential(
     except AttributeError as failure:
         raise too_old(failure) from failure
     elements = choose_elements(adapter.atomic_numbers, options.elements)
-    outputs = choose_outputs(adapter.extra_outputs, options.outputs)
+    outputs = output_names([*adapter.properties, *choose_outputs(adapter.extra_outputs, options.outputs)])
+    if options.heat_flux and not adapter.has_energy:
+        raise ValueError("the model has no energy, and so no heat flux")
     module, dtype = Potential(adapter, elements, outputs).to(target.device), options.dtype or source.dtype
     example = placed(tracing_graph(target.device), module, dtype)
     signature = Signature(module, example, {}, [one.name for one in adapter.extra_inputs])

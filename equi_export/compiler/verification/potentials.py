@@ -56,7 +56,9 @@ def verify_potential(run: Run, subject: PotentialSubject, manifest: Manifest) ->
         # An energy's rounding goes with the terms that it is summed from, which a force over 1 Å stands for.
         floors = {"energies": largest_finite(cases[0].expected["forces"])}
         comparison.add(case, {**actual, "energies": actual["energies"].cpu() - offsets}, floors, noise)
-    _check_gradient(subject, nudged, before, after)
+    _check_gradient(subject, nudged[0], before, after, _work_on_edges(nudged, before, after))
+    if any(one.is_geometry for one in subject.module.extra_inputs):
+        _check_geometry(run, subject, cases[0].inputs)
     return comparison.record
 
 
@@ -69,14 +71,49 @@ def _nudged(inputs: Sequence[Tensor], cutoff: float, precision: torch.dtype) -> 
     return [_with_vectors(inputs, vectors + sign * steps) for sign in (-1, 1)]
 
 
-def _check_gradient(subject: PotentialSubject, nudged: Sequence[list[Tensor]], before: Outputs, after: Outputs) -> None:
-    """Raise unless the forces explain the change of the energy.
+def _mean(before: Outputs, after: Outputs, name: str) -> Tensor:
+    return (before[name] + after[name]).cpu().double() / 2
+
+
+def _work_on_edges(nudged: Sequence[list[Tensor]], before: Outputs, after: Outputs) -> Tensor:
+    first, second = (fields.by_name(inputs)["edge_vectors"].cpu().double() for inputs in nudged)
+    return _mean(before, after, "edge_gradients") * (second - first)
+
+
+def _check_geometry(run: Run, subject: PotentialSubject, inputs: Sequence[Tensor]) -> None:
+    """Move the atoms, and then strain the structure, with the positions and the cell following the edges."""
+    given, (step, _) = fields.by_name(inputs), _DIFFERENCES[subject.precision == torch.float64]
+    lengths = given["edge_vectors"].norm(dim=1, keepdim=True)
+    far_from_cutoff = (lengths - subject.module.cutoff).abs()[:, 0] > 20 * step
+    edge_index, vectors = given["edge_index"][:, far_from_cutoff], given["edge_vectors"][far_from_cutoff]
+    noise = torch.randn(len(given["owned"]) + 3, 3, generator=torch.Generator().manual_seed(0), device="cpu")
+    moves, strain = (step * noise).to(vectors).split([len(given["owned"]), 3])
+
+    def moved(moves: Tensor, strain: Tensor) -> list[Tensor]:
+        extras = list(fields.extras_of(inputs))
+        for i, one in enumerate(subject.module.extra_inputs):
+            if one.is_geometry:
+                extras[i] = (
+                    extras[i] + (extras[i].view(-1, 3) @ strain).view_as(extras[i]) + (moves if one.per_atom else 0)
+                )
+        edge_vectors = vectors + vectors @ strain + moves[edge_index[1]] - moves[edge_index[0]]
+        return list(fields.inputs_from(*extras, **{**given, "edge_index": edge_index, "edge_vectors": edge_vectors}))
+
+    strain = (strain + strain.T) / (2 * subject.module.cutoff)
+    for name, change in (("forces", (moves, 0 * strain)), ("virials", (0 * moves, strain))):
+        before, after = run([moved(*(sign * x for x in change)) for sign in (-1, 1)])
+        works = -2 * _mean(before, after, name) * change[name == "virials"].cpu().double()
+        _check_gradient(subject, inputs, before, after, works)
+
+
+def _check_gradient(
+    subject: PotentialSubject, inputs: Sequence[Tensor], before: Outputs, after: Outputs, works: Tensor
+) -> None:
+    """Raise unless the work of the forces explains the change of the energy.
 
     The source cannot show this. After a `detach`, or an op with no derivative, its forces are wrong in the same way.
     """
-    first, second = (fields.by_name([x.cpu() for x in inputs]) for inputs in nudged)
-    gradients = (before["edge_gradients"] + after["edge_gradients"]).cpu().double() / 2
-    works = gradients * (second["edge_vectors"].double() - first["edge_vectors"].double())
+    first = fields.by_name([x.cpu() for x in inputs])
     change = float((after["energies"] - before["energies"]).sum())
     species = torch.searchsorted(torch.tensor(subject.module.elements, device="cpu"), first["atomic_numbers"])
     # Reference energies are added in float64. The rest has the rounding of the model's own type.
