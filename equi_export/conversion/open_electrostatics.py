@@ -19,7 +19,7 @@ _SOFTENING = 1e-6
 
 
 def use_dense_sums(model: Any) -> None:
-    """Swap the sums of a converted `PolarMACE` that will get one structure at a time."""
+    """Swap the sums of a converted `PolarMACE` whose every call has one structure, and a new tensor of positions."""
     device, dtype = placement(model)
     places = (model.electric_potential_descriptor, "realspace_features"), (model.coulomb_energy, "realspace_energy")
     for (owner, name), kind in zip(places, (_Features, _Energy)):
@@ -49,6 +49,8 @@ class _PointCharges(torch.nn.Module):
 
         self.source: Any = source
         self.coulomb = FIELD_CONSTANT / (4 * math.pi)
+        # Positions and their matrices. One call of the model asks for both spins in each step, with the same tensor.
+        self.kept: tuple[Tensor, list[Tensor]] | None = None
 
     def sums(self, multipoles: Tensor, positions: Tensor, widths: Any, sites: int) -> tuple[Tensor, Tensor]:
         """Return the charges [atoms, sites], and the potentials there of all other atoms, [atoms, widths, sites].
@@ -59,13 +61,22 @@ class _PointCharges(torch.nn.Module):
         padded = torch.nn.functional.pad(multipoles.double(), (0, sites - multipoles.shape[1]))
         displaced = padded[:, 1:] / source.offset
         charges = torch.cat([padded[:, :1] - displaced.sum(1, keepdim=True), displaced], dim=1)
+        if (kept := self.kept) is None or kept[0] is not positions:
+            kept = self.kept = positions, self._matrices(positions, widths, sites)
+        potentials = [(matrix @ charges.flatten()).view(atoms, sites) for matrix in kept[1]]
+        return charges, self.coulomb * torch.stack(potentials, dim=1)
+
+    def _matrices(self, positions: Tensor, widths: Any, sites: int) -> list[Tensor]:
+        source = self.source
         steps = torch.stack([0 * source.x, source.y, source.z, source.x])[:sites]  # in the order of the harmonics
         points = (positions.double()[:, None] + steps).flatten(0, 1)
-        owners = torch.arange(atoms, device=points.device).repeat_interleave(sites)
+        owners = torch.arange(len(positions), device=points.device).repeat_interleave(sites)
         distances = torch.cdist(points, points, compute_mode="donot_use_mm_for_euclid_dist")  # the other loses digits
         inverse = (distances + _SOFTENING).reciprocal().masked_fill(owners[:, None] == owners, 0)
-        potentials = [(torch.erf(distances * (0.5 / width)) * inverse) @ charges.flatten() for width in widths]
-        return charges, self.coulomb * torch.stack([x.view(atoms, sites) for x in potentials], dim=1)
+        return [torch.erf(distances * (0.5 / width)) * inverse for width in widths]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "kept": None}
 
 
 class _Features(_PointCharges):

@@ -1,11 +1,13 @@
 """A user's adapter with inputs and outputs of its own."""
 
+import ase.io
 import numpy as np
 import pytest
 import torch
 from ase.build import molecule
 
 import equi_export
+from equi_export import cli
 from equi_export.ase import Calculator
 from tests.compiler.small_potentials import WIDTH, Assembled, Edges, convolution
 from tests.support import assert_matches, frozen_subject, graph, snippets
@@ -26,7 +28,7 @@ exec(snippets("docs/adapters.md"))
 
 
 @pytest.mark.slow
-def test_they_reach_the_calculator(float64):
+def test_they_reach_the_calculator_and_the_file_of_a_run(float64, tmp_path):
     model, atoms = InAField(), molecule("H2O")
     atoms.calc = Calculator(equi_export.export(model, outputs=["charges"]))
     assert atoms.calc.package.manifest["exchanges"] == [8 * WIDTH]
@@ -35,6 +37,9 @@ def test_they_reach_the_calculator(float64):
         atoms.info["field"] = np.array(field)
         energies, charges = model((numbers > 1).long(), centres, neighbours, vectors, torch.tensor([field] * 3))
         assert_matches([atoms.get_potential_energy(), atoms.get_charges()], [energies.sum(), charges])
+    ase.io.write(tmp_path / "in.xyz", atoms.copy())
+    assert cli.main(["run", *map(str, [atoms.calc.package.path, tmp_path / "in.xyz", "-o", tmp_path / "out.traj"])]) == 0
+    assert_matches(ase.io.read(tmp_path / "out.traj").get_charges(), charges, 1e-6)  # the input has 8 decimals
     atoms.info["field"][0] = np.inf
     with pytest.raises(ValueError, match="field must be a finite number"):
         atoms.get_forces()

@@ -141,7 +141,7 @@ def test_run_writes_the_properties_and_keeps_labels_of_the_same_names(dielectric
 
 
 @pytest.mark.slow
-def test_a_magnetic_calculator_becomes_a_package_that_reads_the_moments():
+def test_a_magnetic_calculator_becomes_a_package_that_reads_the_moments(tmp_path):
     theirs = own_calculator(toy("magnetic"), "magnetic", magmom_key="m")
     ours, frames = Calculator(theirs, tabulate=False, progress=False), [atoms.copy() for atoms in SOME]
     for atoms in frames:
@@ -155,6 +155,11 @@ def test_a_magnetic_calculator_becomes_a_package_that_reads_the_moments():
     assert abs(ours.get_potential_energy(atoms) - before) > 1e-3
     with pytest.raises(ValueError, match="the model needs magmom"):
         ours.get_forces(SOME[0])
+    for options in ([], ["--outputs", "descriptors"]):
+        assert run(ours.package.path, SOME[0], tmp_path / "out.extxyz", *options)[0] == 0
+        labels = written(ase.io.read(tmp_path / "out.extxyz"))
+        assert ("descriptors" in labels) == bool(options)
+    assert labels["descriptors"].shape == ours.get_descriptors(atoms, invariants_only=False).shape
 
 
 @pytest.mark.slow
@@ -235,6 +240,16 @@ def test_what_an_eager_model_cannot_give_is_refused(plain_ops):
         calculator.get_hessian(STRUCTURES["water"])
     with pytest.raises(ValueError, match="no atoms"):
         calculator.get_forces(with_inputs(Atoms()))
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_forward_that_is_not_known_is_refused(wrapped):
+    from mace.modules.extensions import MagneticScaleShiftMACE, TimeReversalSymmetrizedMACE
+
+    model = copy.deepcopy(toy("magnetic"))
+    model.__class__ = type("Other", (MagneticScaleShiftMACE,), {"forward": lambda self, data: data})
+    with pytest.raises(equi_export.ExportError, match="Other has a forward method of its own"):
+        equi_export.export(TimeReversalSymmetrizedMACE(model) if wrapped else model)
 
 
 def test_the_published_names_go_to_their_loaders(monkeypatch):
