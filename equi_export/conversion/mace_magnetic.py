@@ -21,6 +21,8 @@ class MagneticInteraction(torch.nn.Module):
         super().__init__()
         for name, layer in source.named_children():
             self.add_module(name, layer)
+        for name, buffer in source.named_buffers(recurse=False):  # which only the state dict needs
+            self.register_buffer(name, buffer)
 
     def forward(
         self: Any,

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from equi_export.package.errors import ExportError
 from equi_export.package.extra_inputs import Input
 from equi_export.potentials.eager import Structure
 from equi_export.potentials.global_state import default_dtype
@@ -33,6 +34,9 @@ class MagneticAdapter(MaceBlocks):
     def __init__(self, model: Any, head: str | None) -> None:
         is_symmetrised = known_forward(model, _PLAIN, _SYMMETRISED) == _SYMMETRISED
         known_forward(model := model.model if is_symmetrised else model, _PLAIN)
+        if any(getattr(product.cueq_config, "enabled", False) for product in model.products):
+            # Its products then find the elements with `nonzero`, whose size no trace can know.
+            raise ExportError("a magnetic MACE on cuEquivariance cannot be exported: give the model on e3nn")
         super().__init__(model, **settings_of(model, head), inputs=[_MOMENTS], outputs=["descriptors"])
         self.descriptor_layers, self.is_symmetrised = descriptor_layers(model.products), is_symmetrised
 

@@ -35,8 +35,8 @@ def contents_of(calculator: Any, head: str | None) -> Contents | None:
         keys = {**calculator.info_keys, **calculator.arrays_keys}
         keys |= keys_of_charges(calculator.charges_key) if calculator.charges_key != "Qs" else {}
         keys |= {"magmom": calculator.magmom_key} if hasattr(calculator, "magmom_key") else {}
-        settings = {"pbc_handling": calculator.pbc_handling} if hasattr(calculator, "pbc_handling") else {}
-        found = Contents(calculator.models, calculator.head, keys, settings)
+        way = getattr(calculator.models[0], "pbc_handling", None)
+        found = Contents(calculator.models, calculator.head, keys, {"pbc_handling": way} if way else {})
     elif owner == "SevenNetCalculator":
         found = Contents([calculator.model], calculator.modal, {}, {})
     else:

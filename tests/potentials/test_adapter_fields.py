@@ -38,7 +38,9 @@ def test_they_reach_the_calculator_and_the_file_of_a_run(float64, tmp_path):
         energies, charges = model((numbers > 1).long(), centres, neighbours, vectors, torch.tensor([field] * 3))
         assert_matches([atoms.get_potential_energy(), atoms.get_charges()], [energies.sum(), charges])
     ase.io.write(tmp_path / "in.xyz", atoms.copy())
-    assert cli.main(["run", *map(str, [atoms.calc.package.path, tmp_path / "in.xyz", "-o", tmp_path / "out.traj"])]) == 0
+    assert (
+        cli.main(["run", *map(str, [atoms.calc.package.path, tmp_path / "in.xyz", "-o", tmp_path / "out.traj"])]) == 0
+    )
     assert_matches(ase.io.read(tmp_path / "out.traj").get_charges(), charges, 1e-6)  # the input has 8 decimals
     atoms.info["field"][0] = np.inf
     with pytest.raises(ValueError, match="field must be a finite number"):

@@ -138,6 +138,10 @@ def test_run_writes_the_properties_and_keeps_labels_of_the_same_names(dielectric
         for name, value in own_results(own_calculator(toy("dielectric"), "dielectric"), atoms).items():
             assert labels[name] == pytest.approx(value, abs=1e-8)  # a text file has 8 decimals
     assert (list(found[0]["input_dipole"]), found[0]["input_polarizability"]) == ([1, 2, 3], 7)
+    assert cli.main(["run", str(dielectric), str(output), "-q", "-o", str(tmp_path / "again.extxyz")]) == 0
+    again = written(ase.io.read(tmp_path / "again.extxyz", 0))
+    assert list(again["input_dipole"]) == [1, 2, 3]
+    assert_matches([again["input2_dipole"], again["input_charges"]], [again["dipole"], again["charges"]], 1e-7)
 
 
 @pytest.mark.slow
@@ -250,6 +254,21 @@ def test_a_forward_that_is_not_known_is_refused(wrapped):
     model.__class__ = type("Other", (MagneticScaleShiftMACE,), {"forward": lambda self, data: data})
     with pytest.raises(equi_export.ExportError, match="Other has a forward method of its own"):
         equi_export.export(TimeReversalSymmetrizedMACE(model) if wrapped else model)
+
+
+def test_a_converted_magnetic_model_shares_its_state_dict_and_its_gradients_with_the_source(plain_ops, float64):
+    source = copy.deepcopy(toy("magnetic"))
+    converted, batch = equi_export.convert(source), own_calculator(source, "magnetic")._atoms_to_batch(SOME[0])
+    converted.load_state_dict(source.state_dict())
+    source.load_state_dict(converted.state_dict())
+
+    def gradients(model):
+        results = model.requires_grad_(True)(batch.clone().to_dict(), training=True)
+        weights = [x for _, x in sorted(model.named_parameters()) if x.numel()]
+        loss = results["forces"].square().sum() + results["magforces"].square().sum()
+        return torch.autograd.grad(loss, weights, materialize_grads=True)
+
+    assert_matches(gradients(converted), gradients(source))
 
 
 def test_the_published_names_go_to_their_loaders(monkeypatch):
