@@ -129,5 +129,8 @@ def _scale_to_order_one(model: Any, kind: str) -> None:
         model.fukui_source_map.linear_2.bias.data += 2.0
         for update in model.field_dependent_charges_maps:
             update.readout.linear_2.bias.data[-2:] += 2.0
+            update.readout.linear_2.weight.data *= 0.1
+        for weight in model.lr_source_maps.parameters():  # so that no atom's charge is far above 1
+            weight.data *= 0.1
     if hasattr(model, "one_body_magmom_const_correction"):
         model.one_body_magmom_const_correction.normal_()
