@@ -14,6 +14,7 @@ include_patterns = ["*.md", "docs/**"]
 exclude_patterns = [".*", "build"]
 myst_heading_anchors = 3
 highlight_language = "text"
+lexers["lammps"] = TextLexer()
 lexers["mermaid"] = TextLexer()  # drawing a diagram would need a script from the network
 
 default_role = "code"

@@ -43,7 +43,7 @@ class FluxOpener:
             raise ValueError("this copy of a calculator has no model to export. Make one with compute_heat_flux=True")
         options = self.options._replace(head=package.manifest["head"], device=package.device, heat_flux=True)
         [again] = open_model(source, options, None, self.progress).packages
-        if again.manifest["source"] != package.manifest["source"]:
+        if not isinstance(again, Package) or again.manifest["source"] != package.manifest["source"]:
             raise ValueError("the model has changed since this calculator was made. Make a new one for the heat flux")
         return again
 

@@ -170,6 +170,7 @@ class Package {
     if (field("format").is_null()) throw damaged;
     if (field("format") != 1) throw std::runtime_error("has a newer format. Upgrade equi_export, and build the plugin again");
     if (field("kind") != "potential") throw std::runtime_error("is not a potential");
+    if (field("has_energy") == false) throw std::runtime_error("has no energy: its model predicts other properties alone");
     if (field("local") == false) throw std::runtime_error("is not local: its atoms all affect each other, and a rank sees only some");
   }
 

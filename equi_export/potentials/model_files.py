@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from equi_export.potentials.global_state import as_nequip_needs, keeping_random_state
+from equi_export.potentials.global_state import as_nequip_needs, default_dtype, keeping_random_state
 from equi_export.torch_private.modules import loading_to_cpu
 
 # e3nn scripts its layers whenever they are built, loaded or copied, and torch warns of each. No user can act on that.
@@ -118,4 +118,5 @@ def _load_nequip(source: str) -> torch.nn.Module:
 def _load_sevennet(source: str) -> torch.nn.Module:
     from sevenn.util import load_checkpoint
 
-    return load_checkpoint(source).build_model()
+    with default_dtype(torch.float32):  # SevenNet's loader fails under any other
+        return load_checkpoint(source).build_model()

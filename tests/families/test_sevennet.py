@@ -98,6 +98,11 @@ def test_atomic_stresses_differ_from_sevennets_as_the_manual_says(package_file):
     assert np.abs(stresses - expected).max() > 0.01 * np.abs(expected).max()
 
 
+def test_a_checkpoint_opens_whatever_torchs_default_type(float64):
+    assert {weight.dtype for weight in load_model(Path("7net-0")).parameters()} == {torch.float32}
+    assert torch.get_default_dtype() == torch.float64
+
+
 def test_a_modality_is_a_head():
     model, atoms = load_model(Path(pretrained_name_to_path("7net-mf-0"))), structures()["thin cell"]
     with pytest.raises(ValueError, match="several heads"):

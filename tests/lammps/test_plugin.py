@@ -117,7 +117,7 @@ def test_a_bad_setup_is_one_clear_error(plugin, three_layers, tmp_path):
     write_data(tmp_path / "data", perovskite(2))
     manifest, whole = equi_export.load(three_layers).manifest, three_layers.read_bytes()
     changes = {"cpu": {"cpu_features": ["avx1024"]}, "newer": {"torch": "2.99.0"}, "global": {"local": False}}
-    changes["gpu"] = {"device": "cuda"}
+    changes |= {"gpu": {"device": "cuda"}, "dipoles": {"has_energy": False}}
     answer = manifest["known_answer"]
     changes["wrong"] = {"known_answer": answer | {"outputs": answer["outputs"] | {"energies": [1.0] * 5}}}
     changes["unproven"] = {"torch": "2.1.0", "known_answer": None}
@@ -139,6 +139,7 @@ def test_a_bad_setup_is_one_clear_error(plugin, three_layers, tmp_path):
         (start("unproven.pt2", "data"), "was built with torch 2.1.0"),
         (start("wrong.pt2", "data"), "gives other energies than it did at export"),
         (start("global.pt2", "data"), "is not local"),
+        (start("dipoles.pt2", "data"), "has no energy"),
         (start("gpu.pt2", "data"), "needs a CUDA GPU"),
     ]
     errors = errors_of(2, plugin, [script + "run 0" for script, _ in cases], tmp_path)
