@@ -51,8 +51,9 @@ def main() -> None:
     for step in [*steps.values()] * 3:
         step()
     medians = interleaved_medians(steps, options.device, options.rounds)
+    plain = min(seconds for name, seconds in medians.items() if name.startswith("plain"))
     for name, seconds in medians.items():
-        print(f"{name}: {1e6 * seconds / len(atoms):.0f} µs an atom, {seconds / medians['plain']:.2f} times")
+        print(f"{name}: {1e6 * seconds / len(atoms):.0f} µs an atom, {seconds / plain:.2f} times the faster plain step")
 
 
 if __name__ == "__main__":
