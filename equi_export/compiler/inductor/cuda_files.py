@@ -45,10 +45,11 @@ def check_headers() -> None:
 
 @contextlib.contextmanager
 def standing_in_for_a_toolkit(link_folder: Path) -> Iterator[None]:
-    """Within the block, Inductor finds CUDA's files without a toolkit. The linker must search `link_folder`."""
+    """Within the block, Inductor finds CUDA's files without a toolkit. A link to the driver goes in `link_folder`."""
     with contextlib.ExitStack() as changes:
         if torch.version.cuda:
             _link_to_the_driver(link_folder)
+            changes.enter_context(on_search_path("LIBRARY_PATH", [link_folder]))
             if not _has_toolkit() and (folders := _include_folders()):
                 changes.enter_context(with_cuda_home(folders[0].parent))
                 # Inductor takes one folder of CUDA's headers, and wheels may have put them in several.
