@@ -82,6 +82,17 @@ class Polynomial:
         """The (input, output) pairs that some term connects."""
         return frozenset((f.operand, m.output.operand) for m, _ in self.terms for f in m.factors)
 
+    @cached_property
+    def _defined(self) -> dict[Slot, tuple[tuple[Slot, ...], ...]]:
+        return dict(self.definitions)
+
+    def read_by(self, monomial: Monomial) -> set[Slot]:
+        """The slots of inputs that a term's factors are, or are defined from."""
+        slots = set(monomial.factors)
+        while defined := {slot for slot in slots if slot.operand < 0}:
+            slots = (slots - defined).union(*(factors for slot in defined for factors in self._defined[slot]))
+        return slots
+
     def backward(self, wanted: Sequence[int], given: Sequence[int]) -> Polynomial:
         """(inputs, cotangents of the `given` outputs) -> gradients of the `wanted` inputs."""
         assert not self.definitions

@@ -35,6 +35,7 @@ def test_the_generated_code_runs_clean():
         "-m",
         "sanitized",
         "tests/kernels/test_kernels.py",
+        "tests/kernels/test_tables.py",
         "tests/compiler/test_passes.py",
         "tests/compiler/test_tiles.py",
     )

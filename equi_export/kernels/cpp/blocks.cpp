@@ -72,7 +72,7 @@ int64_t class_of(const Plan& plan, const int64_t* classes, int64_t row) {
   return kind;
 }
 
-// For at most BATCH_ROWS rows, all of the class `kind`.
+// For rows that are all of the class `kind`.
 template <class T>
 void multiply_rows(const Plan& plan, const void* packed, int64_t kind, const T* const* inputs, T* const* outputs, int count) {
   constexpr decltype(&multiply<T, 1>) by_rows[] = {multiply<T, 1>, multiply<T, 2>, multiply<T, 3>,

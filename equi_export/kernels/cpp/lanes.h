@@ -26,6 +26,12 @@ struct Lanes {
   typedef T Vector __attribute__((vector_size(WIDTH * sizeof(T))));
   typedef T Unaligned __attribute__((vector_size(WIDTH * sizeof(T)), aligned(sizeof(T))));
 
+  // How many tiles a loop takes at a time, if it keeps this many vectors for each, in 20 kB of the first-level cache.
+  static constexpr int that_fit(int vectors) {
+    const int loops = (COUNT * vectors * sizeof(Vector) - 1) / (20 << 10) + 1;
+    return (COUNT - 1) / loops + 1;
+  }
+
   int64_t first;
   Vector fresh;  // positive in the lanes that this tile answers for
 

@@ -1,18 +1,15 @@
-"""A problem as C++ source.
-
-The loops are: a block of one group's rows, a tile of channels, a pass, the block's rows.
-"""
+"""A problem as C++ source. The outer loop takes a block of one group's rows."""
 
 import hashlib
 from importlib import resources
 
-from equi_export.kernels.arithmetic import Emitter, Varies
 from equi_export.kernels.cpp import streaming
-from equi_export.kernels.schedule import Pass, Problem, Schedule, schedule
-from equi_export.polynomial.form import PER_ROW, SHARED, Slot
+from equi_export.kernels.cpp.dialect import CppDialect, steady_inputs
+from equi_export.kernels.cpp.passes import Piece, ProductPass, channel_passes, product_passes
+from equi_export.kernels.schedule import Problem, Schedule, schedule
+from equi_export.polynomial.form import PER_ROW, SHARED, Term
 
 _HELD_SUMS = 20
-_MOST_LANES = 16
 # Long enough to pay for writing the held sums, short enough for the block's inputs to stay in cache.
 _BLOCK_ROWS = 32
 
@@ -63,7 +60,7 @@ def render(problem: Problem) -> str:
             "for (int64_t first = begin; first < end;) {",
             "const int count = block_length<BLOCK>(job, first, end);",
             *_row_pointers(problem, plan),
-            *(line for channels in plan.passes for line in _channel_loop(problem, plan, channels)),
+            *(line for channels in plan.passes for line in _channel_loops(problem, plan, channels)),
             "first += count;",
             "}",
             "}",
@@ -108,39 +105,96 @@ def _row_pointers(problem: Problem, plan: Schedule) -> list[str]:
     fetches = [
         f"if (first == begin || job.groups[first - 1] != job.groups[first]) prefetch(in{i}[0], {size});"
         for i, size in enumerate(problem.polynomial.input_sizes)
-        if i in _steady_inputs(problem, plan)
+        if i in steady_inputs(problem, plan)
     ]
     return declarations + loop + fetches
 
 
-def _steady_inputs(problem: Problem, plan: Schedule) -> set[int]:
-    """With a lone index, the groups are elements, whose many weights are better read where they are."""
-    return {i for i, k in enumerate(problem.input_addressing) if problem.convolves and k == plan.group}
-
-
-def _channel_loop(problem: Problem, plan: Schedule, channels: int) -> list[str]:
-    # Sums over channels stay vectors until the last tile.
-    reduced = sorted({m.output for one in plan.passes[channels] for m, _ in one.terms if m.output.stride == 0})
-    scalars: dict[str, int] = {}
-    body = []
-    for number, one in enumerate(plan.passes[channels]):
-        prefetches = streaming.prefetches(problem, plan, channels, number)
-        body += _CppPass(problem, plan, one, reduced, scalars).lines(prefetches)
+def _channel_loops(problem: Problem, plan: Schedule, channels: int) -> list[str]:
+    terms = [term for term in problem.polynomial.terms if term[0].channels == channels]
+    dialect = CppDialect(problem, plan, terms)
+    if passes := channel_passes(problem, plan, terms):
+        loops = _channels_innermost(problem, plan, dialect, passes)
+    else:
+        loops = _rows_innermost(problem, plan, dialect, terms)
+    scalars = [f"scalars[r][{i}] = {expression};" for expression, i in dialect.scalars.items()]
+    totals = [
+        f"y{slot.operand}[{slot.offset}] {'=' if slot.operand in plan.overwritten else '+='} "
+        f"sums[r][{i} / Tile::WIDTH][{i} % Tile::WIDTH];"
+        for slot, i in dialect.reduced.items()
+    ]
     lines = ["{", f"using Tile = Lanes<T, {channels}>;", "using V = Tile::Vector;"]
-    lines += [f"V sums[BLOCK][{len(reduced) + 1}];", f"T scalars[BLOCK][{len(scalars) + 1}];"]
-    lines += _each_row(
-        problem,
-        [
-            *(f"sums[r][{i}] = V{{}};" for i in range(len(reduced))),
-            *(f"scalars[r][{i}] = {expression};" for expression, i in scalars.items()),
-        ],
-    )
-    lines += [f"for (int64_t tile = 0; tile < {channels}; tile += Tile::WIDTH) {{", "const Tile lanes(tile);"]
-    totals = [f"sum_each<T, {len(reduced)}>(sums[r]);"] * bool(reduced)
-    for i, slot in enumerate(reduced):
-        total = f"sums[r][{i} / Tile::WIDTH][{i} % Tile::WIDTH]"
-        totals.append(f"y{slot.operand}[{slot.offset}] {'=' if slot.operand in plan.overwritten else '+='} {total};")
-    return [*lines, *body, "}", *_each_row(problem, totals), "}"]
+    lines += [f"T scalars[BLOCK][{len(scalars) + 1}];", *_each_row(problem, scalars)]
+    return [*lines, *loops, *_each_row(problem, totals), "}"]
+
+
+def _rows_innermost(problem: Problem, plan: Schedule, dialect: CppDialect, terms: list[Term]) -> list[str]:
+    """The loops are: a tile of channels, a pass, the block's rows. Sums over channels stay vectors until the end."""
+    passes = product_passes(problem, plan, terms) or [
+        ProductPass(one.terms, {slot: [(1.0, slot)] for slot in one.held if slot.stride})
+        for one in plan.passes[dialect.channels]
+    ]
+    count = len(dialect.reduced)
+    lines = [f"V sums[BLOCK][{count + 1}];", *_each_row(problem, [f"sums[r][{i}] = V{{}};" for i in range(count)])]
+    lines += [f"for (int64_t tile = 0; tile < {dialect.channels}; tile += Tile::WIDTH) {{", "const Tile lanes(tile);"]
+    for number, one in enumerate(passes):
+        dialect.vectors = []
+        emitter = dialect.emitter(dict.fromkeys(held for mix in one.mixes.values() for _, held in mix))
+        emitter.add(one.terms)
+        lines += ["{", *_steady_pointers(dialect)]
+        lines += [f"const V steady{i} = {expression};" for i, expression in enumerate(dialect.vectors)]
+        lines += [f"V {name}{{}};" for name in dialect.held.values()]
+        prefetches = streaming.prefetches(problem, plan, dialect.channels, number, len(passes))
+        lines += _each_row(problem, [*prefetches, *emitter.lines])
+        for slot, mix in one.mixes.items():
+            total = " + ".join(f"{dialect.literal(c)} * {dialect.held[held]}" for c, held in mix)
+            lines.append(f"lanes.add<{slot.stride}>(out{slot.operand}[0], {slot.offset}, {total});")
+        lines.append("}")
+    return [*lines, "}", *_each_row(problem, [f"sum_each<T, {count}>(sums[r]);"] * bool(count))]
+
+
+def _channels_innermost(problem: Problem, plan: Schedule, dialect: CppDialect, passes: list[list[Piece]]) -> list[str]:
+    """The loops are: as many tiles as have their hoisted values in the first cache, the rows, a pass, those tiles."""
+    dialect.sums, dialect.vector_name = "own", "steady[u][{}]"
+    each_tile = [
+        "#pragma GCC unroll 1",
+        "for (int u = 0; u < TILES && start + u < Tile::COUNT; ++u) {",
+        "const int64_t tile = (start + u) * Tile::WIDTH;",
+        "const Tile lanes(tile);",
+    ]
+    count = len(dialect.reduced)
+    body = [f"V own[{count}]{{}};"]
+    for number, pieces in enumerate(passes):
+        last_use = {m.output: piece for piece in pieces for m, _ in piece if m.output.stride}
+        emitter = dialect.emitter(last_use)
+        read = {slot for piece in pieces for m, _ in piece for slot in problem.polynomial.read_by(m)}
+        emitter.loaded = {slot: emitter.define(dialect.load(slot)) for slot in sorted(read) if not slot.stride}
+        before = len(emitter.lines)
+        for piece in pieces:
+            emitter.add(piece)
+            emitter.lines += [
+                f"lanes.add<{slot.stride}>(y{slot.operand}, {slot.offset}, {name});"
+                for slot, name in dialect.held.items()
+                if last_use[slot] is piece
+            ]
+        prefetches = [] if number else streaming.prefetches(problem, plan, dialect.channels, 0, 1)
+        body += ["{", *emitter.lines[:before], *each_tile, *prefetches]
+        body += [*(f"V {name}{{}};" for name in dialect.held.values()), *emitter.lines[before:], "}", "}"]
+    body += [f"sum_each<T, {count}>(own);", "for (int i = 0; i < SUMS; ++i) sums[r][i] += own[i];"]
+    hoisted = [f"steady[u][{i}] = {expression};" for i, expression in enumerate(dialect.vectors)]
+    return [
+        f"constexpr int SUMS = ({count} - 1) / Tile::WIDTH + 1, TILES = Tile::that_fit({len(hoisted) + 1});",
+        f"V sums[BLOCK][SUMS], steady[TILES][{len(hoisted) + 1}];",
+        *_each_row(problem, ["for (V& sum : sums[r]) sum = V{};"]),
+        "for (int start = 0; start < Tile::COUNT; start += TILES) {",
+        *[*each_tile, *_steady_pointers(dialect), *hoisted, "}"],
+        *_each_row(problem, body),
+        "}",
+    ]
+
+
+def _steady_pointers(dialect: CppDialect) -> list[str]:
+    return [f"const T* x{i} = in{i}[0];" for i in sorted(dialect.steady)]
 
 
 def _each_row(problem: Problem, body: list[str]) -> list[str]:
@@ -151,61 +205,3 @@ def _each_row(problem: Problem, body: list[str]) -> list[str]:
         *body,
         "}",
     ]
-
-
-class _CppPass:
-    """The C++ dialect of the arithmetic emitter, for one pass."""
-
-    def __init__(
-        self, problem: Problem, plan: Schedule, one: Pass, reduced: list[Slot], scalars: dict[str, int]
-    ) -> None:
-        self.problem, self.terms, self.overwritten = problem, one.terms, plan.overwritten
-        self.held = {slot: f"held{i}" for i, slot in enumerate(one.held) if slot.stride}
-        self.reduced = {slot: i for i, slot in enumerate(reduced)}
-        self.scalars = scalars
-        self.vectors: list[str] = []
-        self.steady = _steady_inputs(problem, plan)
-
-    def lines(self, prefetches: list[str]) -> list[str]:
-        has_channels = self.terms[0][0].channels > 1
-        emitter = Emitter(self, self.problem.polynomial.definitions, self if has_channels else None)
-        emitter.add(self.terms)
-        return [
-            "{",
-            *(f"const T* x{i} = in{i}[0];" for i in sorted(self.steady)),
-            *(f"const V steady{i} = {expression};" for i, expression in enumerate(self.vectors)),
-            *(f"V {name}{{}};" for name in self.held.values()),
-            *_each_row(self.problem, [*prefetches, *emitter.lines]),
-            *(f"lanes.add<{s.stride}>(out{s.operand}[0], {s.offset}, {name});" for s, name in self.held.items()),
-            "}",
-        ]
-
-    def hoist(self, expression: str, varies: Varies) -> str:
-        if varies is Varies.BY_ROW:
-            return f"scalars[r][{self.scalars.setdefault(expression, len(self.scalars))}]"
-        self.vectors.append(expression)
-        return f"steady{len(self.vectors) - 1}"
-
-    def running_sum(self, output: Slot) -> str | None:
-        fills_tiles = self.terms[0][0].channels % _MOST_LANES == 0  # otherwise some lanes are masked
-        return f"sums[r][{self.reduced[output]}]" if output in self.reduced and fills_tiles else self.held.get(output)
-
-    def load(self, slot: Slot) -> str:
-        if slot.stride == 0:
-            return f"x{slot.operand}[{slot.offset}]"
-        return f"lanes.load<{slot.stride}, {slot.run}>(x{slot.operand}, {slot.offset})"
-
-    def literal(self, value: float) -> str:
-        return f"T({value!r})"
-
-    def assign(self, name: str, expression: str) -> str:
-        return f"const auto {name} = {expression};"
-
-    def write(self, slot: Slot, value: str, uniform: bool) -> str:
-        value = f"V{{}} + {value}" if uniform else value
-        if slot in self.reduced:
-            return f"sums[r][{self.reduced[slot]}] += lanes.masked({value});"
-        if slot in self.held:
-            return f"{self.held[slot]} += {value};"
-        action = "store" if slot.operand in self.overwritten else "add"
-        return f"lanes.{action}<{slot.stride}>(y{slot.operand}, {slot.offset}, {value});"

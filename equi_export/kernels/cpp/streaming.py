@@ -54,11 +54,10 @@ def rows_ahead(problem: Problem, plan: Schedule) -> tuple[list[str], list[str]]:
     return declarations, body
 
 
-def prefetches(problem: Problem, plan: Schedule, channels: int, number: int) -> list[str]:
+def prefetches(problem: Problem, plan: Schedule, channels: int, number: int, passes: int) -> list[str]:
     """The statements for one pass. Each tile and pass fetches its share of a row, so that waiting overlaps work."""
     if channels != max(plan.passes):
         return []
-    passes = len(plan.passes[channels])
     return [
         f"prefetch_share<{size}, Tile::COUNT * {passes}>(ahead{i}[r], tile / Tile::WIDTH * {passes} + {number});"
         for i, size in _streamed(problem, plan).items()

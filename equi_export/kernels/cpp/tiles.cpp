@@ -4,8 +4,21 @@
 #include <cstdlib>
 #include <new>
 
+#include <unistd.h>
+
 namespace equi_export {
 namespace {
+
+constexpr int64_t MOST_RECEIVERS = 48;
+
+// The bytes of a core's second-level cache, or 0 if it is too small for sweeps to pay.
+int64_t roomy_cache() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (bytes >= 1 << 20) return bytes;
+#endif
+  return 0;
+}
 
 struct Tiles {
   Numbers receivers, first_visits;  // in the order of the visits; the second has one more entry, for the end
@@ -14,7 +27,7 @@ struct Tiles {
 };
 
 // A tile's receivers are of one class. It ends where one of `parts` equal shares of the visits does.
-Tiles cut_into_tiles(const Numbers& groups, const Plan& plan, const int64_t* classes, int64_t workers, int64_t parts) {
+Tiles cut_into_tiles(const Numbers& groups, const Plan& plan, const int64_t* classes, int64_t most, int64_t workers, int64_t parts) {
   Tiles tiles;
   const int64_t visits = groups.size();
   for (int64_t visit = 0; visit < visits; ++visit) {
@@ -23,9 +36,7 @@ Tiles cut_into_tiles(const Numbers& groups, const Plan& plan, const int64_t* cla
     tiles.first_visits.push_back(visit);
   }
   tiles.first_visits.push_back(visits);
-  // A few atoms get smaller tiles, so that each thread has several.
-  const int64_t count = tiles.receivers.size(), few = (count / (4 * workers * TILE_ROWS) + 1) * TILE_ROWS;
-  const int64_t most = workers == 1 || parts > 1 ? BATCH_ROWS : std::min<int64_t>(few, BATCH_ROWS);
+  const int64_t count = tiles.receivers.size();
   for (int64_t i = 0, part = -1; i < count; ++i) {
     const int64_t kind = class_of(plan, classes, tiles.receivers[i]), own_part = tiles.first_visits[i] * parts / visits;
     const bool is_new_part = own_part != part;
@@ -33,10 +44,32 @@ Tiles cut_into_tiles(const Numbers& groups, const Plan& plan, const int64_t* cla
     if (is_new_part || (parts == 1 && workers > 1)) tiles.first_tiles.push_back(tiles.starts.size());
     tiles.starts.push_back(i);
     part = own_part;
+    // The last tiles that threads take are smaller, so that all finish together.
+    if (parts == 1 && workers > 1) most = std::min(most, ((count - i) / (2 * workers * TILE_ROWS) + 1) * TILE_ROWS);
   }
   tiles.first_tiles.push_back(tiles.starts.size());
   tiles.starts.push_back(count);
   return tiles;
+}
+
+// A tile's visits, from `begin` to `end`. If the rows that they read of the kernel's table overflow the cache, the tile is
+// swept several times, each time for a range of those rows. All its receivers then share each fetch of a row.
+Numbers swept(const Kernel& kernel, const Arguments& arguments, const Numbers& order, int64_t begin, int64_t end, int64_t receivers) {
+  constexpr int64_t FEWEST_VISITS = 5;  // of a receiver in a sweep, on average
+  Numbers visits = counting(end - begin, begin);
+  if (kernel.table < 0 || !roomy_cache()) return visits;
+  const Operand& table = *std::find_if(kernel.operands, kernel.operands + kernel.num_inputs,
+                                       [&](const Operand& input) { return input.addressing == kernel.table; });
+  const int64_t rows = arguments.operand_rows[&table - kernel.operands];
+  if (rows > 4 * (end - begin)) return visits;  // few would be read twice
+  const auto row = [&](int64_t visit) { return arguments.indices[kernel.table][order[visit]]; };
+  Numbers rank(rows + 1);
+  for (int64_t visit : visits) rank[row(visit) + 1] = 1;
+  std::partial_sum(rank.begin(), rank.end(), rank.begin());
+  const int64_t wanted = 3 * rank[rows] * table.size * kernel.element_bytes / roomy_cache() + 1;
+  const int64_t sweeps = std::min(wanted, (end - begin) / (receivers * FEWEST_VISITS));
+  if (sweeps < 2) return visits;
+  return sorted_by(visits, sweeps, [&](int64_t visit) { return rank[row(visit)] * sweeps / rank[rows]; });
 }
 
 template <class T>
@@ -47,7 +80,9 @@ void run_in_tiles(const Kernel& kernel, const Arguments& arguments, const Tiling
   const int64_t workers = arguments.threads.worth(rows * kernel.work, rows);
   const auto visits = visits_of(kernel, arguments);
   const Numbers& order = visits->order;
-  const Tiles tiles = cut_into_tiles(visits->groups, plan, tiling.classes, workers, scatters(kernel) ? workers : 1);
+  const int64_t fitting = roomy_cache() * 2 / 3 / (size * sizeof(T) * BATCH_ROWS + 1) * BATCH_ROWS;
+  const int64_t most = std::clamp<int64_t>(fitting, BATCH_ROWS, MOST_RECEIVERS);
+  const Tiles tiles = cut_into_tiles(visits->groups, plan, tiling.classes, most, workers, scatters(kernel) ? workers : 1);
   Numbers cuts;
   for (int64_t tile : tiles.first_tiles) cuts.push_back(tiles.first_visits[tiles.starts[tile]]);
   if (cuts.size() == 1) cuts.push_back(0);  // with no edges, one empty chunk still has to clear the sums
@@ -55,51 +90,57 @@ void run_in_tiles(const Kernel& kernel, const Arguments& arguments, const Tiling
 
   T* const whole = static_cast<T*>(arguments.operands[tiling.operand]);
   const int64_t width = output < 0 ? plan.input_size : plan.output_size;
-  std::vector<void*> targets(output < 0 ? 0 : rows);  // for each visit, its receiver's messages
-  Numbers places(output < 0 ? rows : 0);              // for each edge, its receiver's row in the tile
+  Numbers place(arguments.operand_rows[tiling.operand], -1);  // for each receiver, its row in its tile
+  Numbers places(output < 0 ? rows : 0);                      // the same for each edge
+  for (size_t tile = 0; tile + 1 < tiles.starts.size(); ++tile)
+    for (int64_t i = tiles.starts[tile]; i < tiles.starts[tile + 1]; ++i) place[tiles.receivers[i]] = i - tiles.starts[tile];
+  for (size_t atom = 0; output >= 0 && atom < place.size(); ++atom)
+    if (place[atom] < 0) std::fill_n(whole + atom * width, width, T(0));
   std::vector<const int64_t*> indices;
   for (int64_t i = 0; i < kernel.num_inputs + kernel.num_outputs; ++i)
     while (int64_t(indices.size()) <= kernel.operands[i].addressing) indices.push_back(arguments.indices[indices.size()]);
   if (output < 0) indices[kernel.group] = places.data();
-  else {
-    sums.targets[output] = targets.data();
-    std::vector<bool> has_edges(arguments.operand_rows[tiling.operand]);
-    for (int64_t receiver : tiles.receivers) has_edges[receiver] = true;
-    for (size_t atom = 0; atom < has_edges.size(); ++atom)
-      if (!has_edges[atom]) std::fill_n(whole + atom * width, width, T(0));
-  }
 
-  const int64_t room = (BATCH_ROWS * size * sizeof(T) / 64 + 1) * 64, chunks = cuts.size() - 1;
-  const std::unique_ptr<char, decltype(&std::free)> memory(static_cast<char*>(std::aligned_alloc(64, workers * room)), std::free);
-  if (!memory) throw std::bad_alloc();
-  const auto run_tile = [&](int64_t tile, const Job& job, T* messages) {
+  const auto run_tile = [&](int64_t tile, T* messages) {
     const int64_t first = tiles.starts[tile], count = tiles.starts[tile + 1] - first;
-    T *in_tile[BATCH_ROWS], *in_whole[BATCH_ROWS];
-    for (int64_t r = 0; r < count; ++r) {
-      in_tile[r] = messages + r * size, in_whole[r] = whole + tiles.receivers[first + r] * width;
-      for (int64_t visit = tiles.first_visits[first + r]; visit < tiles.first_visits[first + r + 1]; ++visit)
-        if (output < 0) places[order[visit]] = r;
-        else targets[visit] = in_tile[r];
+    const Numbers own = swept(kernel, arguments, order, tiles.first_visits[first], tiles.first_visits[first + count], count);
+    const Numbers edges = gathered(order.data(), own), groups = gathered(visits->groups.data(), own);
+    std::vector<std::vector<void*>> own_targets(kernel.num_outputs);
+    std::vector<void* const*> targets;
+    for (int64_t i = 0; i < kernel.num_outputs; ++i) {
+      if (sums.targets[i]) own_targets[i] = gathered(sums.targets[i], own);
+      if (i == output) {
+        own_targets[i].resize(own.size());
+        for (size_t visit = 0; visit < own.size(); ++visit) own_targets[i][visit] = messages + place[groups[visit]] * size;
+      }
+      targets.push_back(own_targets[i].data());
     }
+    std::vector<const void*> inputs(arguments.operands, arguments.operands + kernel.num_inputs);
+    T *in_tile[MOST_RECEIVERS], *in_whole[MOST_RECEIVERS];
+    for (int64_t r = 0; r < count; ++r) in_tile[r] = messages + r * size, in_whole[r] = whole + tiles.receivers[first + r] * width;
     const int64_t kind = class_of(plan, tiling.classes, tiles.receivers[first]);
-    if (output < 0) multiply_rows<T>(plan, tiling.weights, kind, in_whole, in_tile, count);
-    for (int64_t r = 0; r < count; ++r) {
-      if (output >= 0) std::fill_n(in_tile[r], size, T(0));
-      kernel.run(job, tiles.first_visits[first + r], tiles.first_visits[first + r + 1]);
+    if (output < 0) {
+      inputs[tiling.operand] = messages;
+      for (size_t visit = 0; visit < own.size(); ++visit) places[edges[visit]] = place[groups[visit]];
+      multiply_rows<T>(plan, tiling.weights, kind, in_whole, in_tile, count);
+    } else {
+      std::fill_n(messages, count * size, T(0));
     }
+    const Job job{inputs.data(), indices.data(), arguments.operands + kernel.num_inputs, targets.data(), edges.data(), groups.data()};
+    kernel.run(job, 0, own.size());
     if (output >= 0) multiply_rows<T>(plan, tiling.weights, kind, in_tile, in_whole, count);
   };
+
+  const int64_t room = (most * size * sizeof(T) / 64 + 1) * 64, chunks = cuts.size() - 1;
+  const std::unique_ptr<char, decltype(&std::free)> memory(static_cast<char*>(std::aligned_alloc(64, workers * room)), std::free);
+  if (!memory) throw std::bad_alloc();
   std::atomic<int64_t> taken{0};
   for_each_chunk(arguments.threads, workers, workers, [&](int64_t worker) {
-    T* const messages = reinterpret_cast<T*>(memory.get() + worker * room);
-    std::vector<const void*> inputs(arguments.operands, arguments.operands + kernel.num_inputs);
-    if (output < 0) inputs[tiling.operand] = messages;
-    const Job job{inputs.data(),       indices.data(), arguments.operands + kernel.num_inputs,
-                  sums.targets.data(), order.data(),   visits->groups.data()};
     for (int64_t chunk; (chunk = taken++) < chunks;) {
       sums.prepare(chunk);
       if (rows)
-        for (int64_t tile = tiles.first_tiles[chunk]; tile < tiles.first_tiles[chunk + 1]; ++tile) run_tile(tile, job, messages);
+        for (int64_t tile = tiles.first_tiles[chunk]; tile < tiles.first_tiles[chunk + 1]; ++tile)
+          run_tile(tile, reinterpret_cast<T*>(memory.get() + worker * room));
     }
   });
   sums.merge(arguments.threads, workers);

@@ -24,17 +24,23 @@ Numbers sorted_by(const Numbers& rows, int64_t bound, Key key) {
   return sorted;
 }
 
-Numbers counting(int64_t count) {
+Numbers counting(int64_t count, int64_t first = 0) {
   Numbers numbers(count);
-  std::iota(numbers.begin(), numbers.end(), 0);
+  std::iota(numbers.begin(), numbers.end(), first);
   return numbers;
+}
+
+template <class Value>
+std::vector<Value> gathered(const Value* values, const Numbers& rows) {
+  std::vector<Value> found(rows.size());
+  for (size_t i = 0; i < rows.size(); ++i) found[i] = values[rows[i]];
+  return found;
 }
 
 int64_t bound_of(const int64_t* index, int64_t rows) { return rows ? *std::max_element(index, index + rows) + 1 : 0; }
 
 Visits with_groups(Numbers order, const int64_t* group) {
-  Numbers groups(order.size());
-  for (size_t visit = 0; group && visit < order.size(); ++visit) groups[visit] = group[order[visit]];
+  Numbers groups = group ? gathered(group, order) : Numbers(order.size());
   return {std::move(order), std::move(groups)};
 }
 

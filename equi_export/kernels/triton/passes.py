@@ -66,7 +66,6 @@ def passes_of(problem: Problem, group: int, form: Form, loops: bool) -> list[Pas
 class _Divider:
     def __init__(self, problem: Problem, group: int, form: Form, loops: bool) -> None:
         self.problem, self.group, self.form, self.loops = problem, group, form, loops
-        self.defined = dict(problem.polynomial.definitions)
         self.fixed = {SHARED, group} - {PER_ROW}  # the addressings that give one row for a whole loop
         self.not_of_senders = {PER_ROW, *self.fixed, problem.table_addressing}
         registers = _MOST_KEPT_REGISTERS if group == PER_ROW else form.registers
@@ -146,7 +145,7 @@ class _Divider:
     def _touched(self, term: Term) -> Iterable[tuple[int, Slot]]:
         """Yield the slots that differ between channels, each with its operand's place among inputs and outputs."""
         output, inputs = term[0].output, len(self.problem.input_addressing)
-        slots = [(f.operand, f) for factor in term[0].factors for f in _inputs_of(factor, self.defined)]
+        slots = [(f.operand, f) for f in self.problem.polynomial.read_by(term[0])]
         return [one for one in [*slots, (inputs + output.operand, output)] if one[1].stride]
 
     def _is_senders(self, operand: int) -> bool:
@@ -157,12 +156,6 @@ class _Divider:
 
     def _of_sender(self, term: Term) -> Iterable[object]:
         return [one for one in self._touched(term) if self._is_senders(one[0])]
-
-
-def _inputs_of(slot: Slot, defined: dict[Slot, tuple[tuple[Slot, ...], ...]]) -> set[Slot]:
-    if slot.operand >= 0:
-        return {slot}
-    return {one for factor in set(itertools.chain(*defined[slot])) for one in _inputs_of(factor, defined)}
 
 
 def _joined(parts: Sequence[Path], links: Callable[[Term], Iterable[object]]) -> list[list[Path]]:
