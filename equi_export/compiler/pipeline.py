@@ -20,6 +20,7 @@ from equi_export.compiler.inductor.tuning import choose_forms
 from equi_export.compiler.inductor.workspace import workspace
 from equi_export.compiler.log import Log, Progress
 from equi_export.compiler.options import Options
+from equi_export.compiler.passes.row_factors import divide_before_kernels
 from equi_export.compiler.passes.runner import Pass, run_passes
 from equi_export.compiler.passes.tiles import tile_messages
 from equi_export.compiler.passes.unfused import measure_unfused_work
@@ -127,6 +128,6 @@ def _package_passes(subject: Subject, traced: Traced) -> list[Pass[fx.GraphModul
         *([fuse_traced_convolutions] if subject.kind == "module" else []),
         partial(measure_unfused_work, traced_sizes=traced.traced_sizes),
         partial(hide_ops, ops=subject.options.fallback_ops),
-        *(gpu_passes if subject.device.type == "cuda" else [tile_messages]),
+        *(gpu_passes if subject.device.type == "cuda" else [divide_before_kernels, tile_messages]),
         hide_sorts_of_dynamic_size,
     ]

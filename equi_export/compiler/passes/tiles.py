@@ -32,14 +32,14 @@ def tile_messages(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def _is_idle_view(node: Any) -> bool:
+def is_idle_view(node: Any) -> bool:
     return node.target is aten.view.default and written_alike(node.meta["val"].shape, node.args[0].meta["val"].shape)
 
 
 def _absorb_before(kernel: Any, operand: int) -> None:
     inputs = list(kernel.args[2])
     product = inputs[operand]
-    while len(product.users) == 1 and _is_idle_view(product):
+    while len(product.users) == 1 and is_idle_view(product):
         product = product.args[0]
     if len(product.users) == 1 and product.target is _PRODUCT and inputs.count(inputs[operand]) == 1:
         inputs[operand] = product.args[0]
@@ -51,7 +51,7 @@ def _absorb_after(kernel: Any, operand: int) -> None:
     number = operand - len(kernel.args[2])
     items = [user for user in kernel.users if user.target is operator.getitem and user.args[1] == number]
     readers = [reader for item in items for reader in item.users]
-    while len(readers) == 1 and _is_idle_view(readers[0]):
+    while len(readers) == 1 and is_idle_view(readers[0]):
         readers = list(readers[0].users)
     if len(items) != 1 or len(readers) != 1 or (product := readers[0]).target is not _PRODUCT:
         return
