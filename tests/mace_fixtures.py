@@ -77,7 +77,7 @@ def package_file(shared_file, mace, model_file, request):
         assert any("using tables, because" in line for line in lines)
 
     writers = {"mp0": by_readme, "cuet": by_example, "multi-head": by_command}
-    writers["short tables"] = lambda path: with_short_tables(shared_file("multi-head.pt2", by_command), path)
+    writers["short-tables"] = lambda path: with_short_tables(shared_file("multi-head.pt2", by_command), path)
     return lambda name: shared_file(f"{name}.pt2", writers[name])
 
 

@@ -23,7 +23,7 @@ def chosen(monkeypatch):
         lines = []
         with torch.no_grad():
             subject = subject_of(model, log=pipeline.Log(lines.append), **options)
-            manifest = pipeline._in_the_fastest_form(subject, None)
+            [manifest] = pipeline._in_the_fastest_form(subject, None)
         return manifest, [line for line in lines if line.startswith("using")][-1]
 
     monkeypatch.setattr(pipeline, "_package", uncompiled)

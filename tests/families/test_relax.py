@@ -121,9 +121,9 @@ def test_a_structure_that_blows_up_costs_no_other(force, virial, cause, relax, r
     frames = rattled_crystals(3)
     expected, evaluate = relax(frames, "--cell"), batches.evaluate
 
-    def with_a_hole(package, graphs):
+    def with_a_hole(package, graphs, extras):
         """Copper gets bad results once it has moved."""
-        found = evaluate(package, graphs)
+        found = evaluate(package, graphs, extras)
         for (atoms, _), results in zip(graphs, found):
             if "Cu" in atoms.symbols and np.abs(atoms.positions - frames[1].positions).max() > 0.02:
                 results["forces"] = np.full((len(atoms), 3), force)

@@ -151,7 +151,7 @@ def test_a_bad_setup_is_one_clear_error(plugin, three_layers, tmp_path):
 def test_a_failure_on_one_rank_in_mid_run_ends_them_all(plugin, package_file, tmp_path):
     write_data(tmp_path / "data", Atoms("OTi", positions=[(1, 1, 1), (2.1, 1, 1)], cell=[80, 20, 20], pbc=True))
     script = "group oxygen type 1\nfix 1 oxygen move linear 100 0 0\nrun 20\n"
-    log = run(2, plugin, start(package_file("short tables"), "data") + script, tmp_path, succeeds=False)
+    log = run(2, plugin, start(package_file("short-tables"), "data") + script, tmp_path, succeeds=False)
     assert re.search(r"ERROR on proc 0: .*atoms 1 and 2 are 0\.2 Angstrom apart", log), log
 
 

@@ -68,7 +68,7 @@ def test_a_bad_frame_is_named_and_no_output_is_lost(bad, cause, run, tmp_path):
 
 def test_a_frame_that_only_the_package_refuses_is_found_in_its_batch(package_file, tmp_path, capsys):
     ase.io.write(tmp_path / "in.xyz", [water(), Atoms("OH", positions=[(0, 0, 0), (0.1, 0, 0)]), water()])
-    assert cli.main(["run", str(package_file("short tables")), str(tmp_path / "in.xyz"), "-o", str(tmp_path / "o.xyz")])
+    assert cli.main(["run", str(package_file("short-tables")), str(tmp_path / "in.xyz"), "-o", str(tmp_path / "o.xyz")])
     assert re.search(r"frame 2: .*tables end", capsys.readouterr().err)
 
 
@@ -160,7 +160,7 @@ def test_keep_going_lists_each_bad_frame_and_writes_the_others(run, package_file
     (tmp_path / "a.xyz").write_text(good[0] + "".join(map(str.__add__, bad, good[1:])))
     (tmp_path / "b.cif").write_text("not a CIF\n")
     inputs = [tmp_path / name for name in ("a.xyz", "b.cif", "c.xyz")]
-    messages = run(*inputs, "--keep-going", package=package_file("short tables"))
+    messages = run(*inputs, "--keep-going", package=package_file("short-tables"))
     skipped = re.findall(r"skipped \S*/(\S+?)(?:, frame (\d+))?: (.*)", messages)
     assert [one[:2] for one in skipped] == [*(("a.xyz", str(n)) for n in (2, 4, 6, 8, 10)), ("b.cif", "")]
     for (*_, found), cause in zip(skipped, ["holds Fe", "3 of 5", "tables end", "more than the 2", "tables end"]):
