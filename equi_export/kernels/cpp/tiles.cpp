@@ -1,8 +1,6 @@
 // A convolution together with the linear layer on its messages, for a tile of receivers at a time. The messages, or
 // their gradients, then stay in a core's cache and never exist for all atoms. Follows runtime.cpp and blocks.cpp.
 #include <atomic>
-#include <cstdlib>
-#include <new>
 
 #include <unistd.h>
 
@@ -131,16 +129,17 @@ void run_in_tiles(const Kernel& kernel, const Arguments& arguments, const Tiling
     if (output >= 0) multiply_rows<T>(plan, tiling.weights, kind, in_tile, in_whole, count);
   };
 
-  const int64_t room = (most * size * sizeof(T) / 64 + 1) * 64, chunks = cuts.size() - 1;
-  const std::unique_ptr<char, decltype(&std::free)> memory(static_cast<char*>(std::aligned_alloc(64, workers * room)), std::free);
-  if (!memory) throw std::bad_alloc();
+  const int64_t room = (std::min<int64_t>(most, tiles.receivers.size()) * size * sizeof(T) / 64 + 1) * 64, chunks = cuts.size() - 1;
+  // Aligned by hand: glibc often cannot reuse the blocks of aligned_alloc, and the heap then grows from call to call.
+  const std::unique_ptr<char[]> memory(new char[workers * room + 64]);
+  char* const aligned = memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % 64;
   std::atomic<int64_t> taken{0};
   for_each_chunk(arguments.threads, workers, workers, [&](int64_t worker) {
     for (int64_t chunk; (chunk = taken++) < chunks;) {
       sums.prepare(chunk);
       if (rows)
         for (int64_t tile = tiles.first_tiles[chunk]; tile < tiles.first_tiles[chunk + 1]; ++tile)
-          run_tile(tile, reinterpret_cast<T*>(memory.get() + worker * room));
+          run_tile(tile, reinterpret_cast<T*>(aligned + worker * room));
     }
   });
   sums.merge(arguments.threads, workers);
