@@ -51,11 +51,12 @@ def sampled_flux(atoms):
     for _ in range(round(options.length * PS / interval)):
         dynamics.run(options.every)
         fluxes.append(atoms.calc.get_property("heat_flux", atoms))
-        momenta.append(np.ravel([atoms.get_momenta()[atoms.numbers == z].sum(0) for z in set(atoms.numbers)]))
+        momenta.append(np.ravel([atoms.get_momenta()[atoms.numbers == z].sum(0) for z in elements[1:]]))
         kelvins.append(atoms.get_temperature())
     # In a solid, the part of the flux that follows each element's momentum carries no heat, and only adds noise.
-    known = np.column_stack([np.ones(len(momenta)), momenta])
-    return fluxes - known @ np.linalg.lstsq(known, fluxes, rcond=1e-8)[0], np.mean(kelvins)
+    # The first element's momentum is minus the others'. The flux's mean stays: removing it would lower the integral.
+    known = np.array(momenta)
+    return fluxes - known @ np.linalg.lstsq(known, fluxes, rcond=None)[0], np.mean(kelvins)
 
 
 def running_conductivity(flux, kelvin, volume):
@@ -66,7 +67,8 @@ def running_conductivity(flux, kelvin, volume):
 
 
 atoms = ase.io.read(options.structure)
-atoms.calc = Calculator(options.model, elements=sorted(set(atoms.numbers.tolist())))
+elements = sorted(set(atoms.numbers.tolist()))
+atoms.calc = Calculator(options.model, elements=elements)
 MaxwellBoltzmannDistribution(atoms, temperature_K=2 * options.kelvin, rng=generator)  # half goes into the bonds
 curves = []
 for run in range(options.runs):
