@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from equi_export.kernels.schedule import Problem, Schedule
@@ -30,9 +30,10 @@ def product_passes(problem: Problem, plan: Schedule, terms: Sequence[Term]) -> l
         return []
     passes: list[dict[tuple[Slot, ...], list[Term]]] = []
     for path in sorted(paths, key=_harmonics, reverse=True):
-        if not (roomy := [one for one in passes if len(one) + len(path) <= _MOST_PRODUCTS]):
-            passes.append({})
-        (roomy or passes[-1:])[0].update(path)
+        if roomy := [one for one in passes if len(one) + len(path) <= _MOST_PRODUCTS]:
+            roomy[0].update(path)
+        else:
+            passes.append(path)
     return [_product_pass(products) for products in passes]
 
 
@@ -67,15 +68,16 @@ def channel_passes(problem: Problem, plan: Schedule, terms: Sequence[Term]) -> l
         return []
     if any(m.output.stride and m.output.operand in plan.overwritten for m, _ in terms):  # pieces can only add
         return []
-    passes: list[list[Term]] = []
+    passes: list[list[Piece]] = []
     for path in sorted(_paths(problem, terms), key=lambda path: (_channel_sums(path), len(path))):
-        if not passes or len(_channel_sums([*passes[-1], *path])) > max(_MOST_CHANNEL_SUMS, len(_channel_sums(path))):
+        most = max(_MOST_CHANNEL_SUMS, len(_channel_sums(path)))
+        if not passes or len(_channel_sums(itertools.chain(*passes[-1], path))) > most:
             passes.append([])
-        passes[-1] += path
-    return [[piece for path in _paths(problem, one) for piece in _by_sender(problem, plan, path)] for one in passes]
+        passes[-1] += _by_sender(problem, plan, path)
+    return passes
 
 
-def _channel_sums(terms: Sequence[Term]) -> list[Slot]:
+def _channel_sums(terms: Iterable[Term]) -> list[Slot]:
     return sorted({monomial.output for monomial, _ in terms if not monomial.output.stride})
 
 
