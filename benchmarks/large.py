@@ -1,4 +1,4 @@
-"""The OMAT-0 shape on 5,000 atoms and on 300,000, which take about 17 GB: python -m benchmarks.large
+"""The OMAT-0 shape on 5,000 atoms and on 300,000: python -m benchmarks.large
 
 It takes --out and --reuse as python -m benchmarks does.
 """
