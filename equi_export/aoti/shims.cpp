@@ -87,12 +87,11 @@ void* data_of(AtenTensorHandle tensor, const Shape& shape, int32_t dtype, std::v
   return get(aoti_torch_get_data_ptr, tensor);
 }
 
-// Where a block product's plan has these numbers.
-enum { PLAN_INPUT_SIZE = 1, PLAN_OUTPUT_SIZE, PLAN_CLASSES };
+int32_t float_type(int64_t element_bytes) { return element_bytes == 4 ? aoti_torch_dtype_float32() : aoti_torch_dtype_float64(); }
 
-const int64_t* classes_of(AtenTensorHandle classes, const int64_t* plan, int64_t rows, std::vector<Owned>& copies) {
-  if (plan[PLAN_CLASSES] == 1) return nullptr;
-  return static_cast<const int64_t*>(data_of(classes, {rows}, aoti_torch_dtype_int64(), copies));
+AOTITorchError give(std::vector<Owned>& results, Results outputs) {
+  for (size_t i = 0; i < results.size(); ++i) *outputs.begin()[i] = results[i].release();
+  return AOTI_TORCH_SUCCESS;
 }
 
 const Host* host() {
@@ -158,39 +157,46 @@ AOTITorchError exchange_rows(AtenTensorHandle x, int64_t rows, bool reverse, Ate
 
 }  // namespace
 
-AOTITorchError call_kernel(const Kernel& kernel, std::initializer_list<AtenTensorHandle> inputs,
-                           std::initializer_list<AtenTensorHandle> indices, int64_t rows,
-                           std::initializer_list<int64_t> output_rows, std::initializer_list<AtenTensorHandle*> outputs,
-                           TiledOperand tiled) {
-  const int32_t dtype = kernel.element_bytes == 4 ? aoti_torch_dtype_float32() : aoti_torch_dtype_float64();
+AOTITorchError call_kernel(const Kernel& kernel, Handles inputs, Handles indices, int64_t rows, Sizes output_rows, Results outputs) {
+  const int32_t dtype = float_type(kernel.element_bytes);
   std::vector<Owned> copies, results;
   std::vector<void*> operands;
   std::vector<const int64_t*> index_data;
   Shape operand_rows;
-  const auto* plan = tiled.plan ? static_cast<const int64_t*>(get(aoti_torch_get_data_ptr, tiled.plan)) : nullptr;
   const Operand* operand = kernel.operands;
-  const auto next_size = [&](int side) { return operand++ - kernel.operands == tiled.operand ? plan[side] : operand[-1].size; };
   for (AtenTensorHandle input : inputs) {
-    const int64_t addressing = operand->addressing;
+    const auto [size, addressing] = *operand++;
     operand_rows.push_back(addressing == PER_ROW ? rows : addressing == SHARED ? 1 : shape_of(input).at(0));
-    operands.push_back(data_of(input, {operand_rows.back(), next_size(PLAN_INPUT_SIZE)}, dtype, copies));
+    operands.push_back(data_of(input, {operand_rows.back(), size}, dtype, copies));
   }
   for (int64_t count : output_rows) {
     operand_rows.push_back(count);
-    results.push_back(allocate_result({count, next_size(PLAN_OUTPUT_SIZE)}, dtype, *inputs.begin()));
+    results.push_back(allocate_result({count, operand++->size}, dtype, *inputs.begin()));
     operands.push_back(get(aoti_torch_get_data_ptr, results.back().get()));
   }
   for (AtenTensorHandle index : indices)
     index_data.push_back(static_cast<const int64_t*>(data_of(index, {rows}, aoti_torch_dtype_int64(), copies)));
-  const Arguments arguments{rows, operands.data(), operand_rows.data(), index_data.data(), threads()};
-  if (plan) {
-    const int64_t* classes = classes_of(tiled.classes, plan, operand_rows[tiled.operand], copies);
-    launch(kernel, arguments, {tiled.operand, classes, get(aoti_torch_get_data_ptr, tiled.weights), plan});
-  } else {
-    launch(kernel, arguments);
+  launch(kernel, {rows, operands.data(), operand_rows.data(), index_data.data(), threads()});
+  return give(results, outputs);
+}
+
+AOTITorchError call_program(const Program& program, Handles inputs, int64_t edges, int64_t atoms, Sizes output_sizes,
+                            Sizes output_rows, Results outputs) {
+  std::vector<Owned> copies, results;
+  std::vector<void*> data;
+  Shape bytes;
+  const auto add = [&](AtenTensorHandle tensor) {
+    const int32_t dtype = get(aoti_torch_get_dtype, tensor);
+    data.push_back(data_of(tensor, shape_of(tensor), dtype, copies));
+    bytes.push_back(get(aoti_torch_get_numel, tensor) * aoti_torch_dtype_element_size(dtype));
+  };
+  for (AtenTensorHandle input : inputs) add(input);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Shape shape{output_rows.begin()[i], output_sizes.begin()[i]};
+    add(results.emplace_back(allocate_result(shape, float_type(program.element_bytes), *inputs.begin())).get());
   }
-  for (size_t i = 0; i < results.size(); ++i) *outputs.begin()[i] = results[i].release();
-  return AOTI_TORCH_SUCCESS;
+  launch(program, {edges, atoms, data.data(), bytes.data(), threads()});
+  return give(results, outputs);
 }
 
 }  // namespace equi_export
@@ -217,9 +223,10 @@ EQUI_ACCEPT(cuda)
 EQUI_EXCHANGE(cpu)
 EQUI_EXCHANGE(cuda)
 
-extern "C" AOTITorchError aoti_torch_cpu_equi_require(AtenTensorHandle held, const char* message, AtenTensorHandle* output) {
+extern "C" AOTITorchError aoti_torch_cpu_equi_require(AtenTensorHandle value, AtenTensorHandle held, const char* message,
+                                                      AtenTensorHandle* output) {
   if (!*static_cast<const bool*>(equi_export::get(aoti_torch_get_data_ptr, held))) throw std::invalid_argument(message);
-  return aoti_torch_clone(held, output);
+  return aoti_torch_new_tensor_handle(value, output);
 }
 
 using namespace equi_export;
@@ -238,11 +245,12 @@ extern "C" AOTITorchError aoti_torch_cpu_multiply_blocks(AtenTensorHandle x, Ate
                                                          AtenTensorHandle plan, int64_t output_size, AtenTensorHandle* output) {
   const int32_t dtype = get(aoti_torch_get_dtype, weights);
   const int64_t* steps = static_cast<const int64_t*>(get(aoti_torch_get_data_ptr, plan));
-  const int64_t rows = shape_of(x).at(0), input_size = steps[PLAN_INPUT_SIZE];
+  const int64_t rows = shape_of(x).at(0), input_size = steps[1], num_classes = steps[3];  // as in `Plan` of blocks.cpp
   std::vector<Owned> copies;
+  const void* of_rows = num_classes > 1 ? data_of(classes, {rows}, aoti_torch_dtype_int64(), copies) : nullptr;
   Owned result = allocate_result({rows, output_size}, dtype, x);
   multiply_blocks({int64_t(aoti_torch_dtype_element_size(dtype)), rows, data_of(x, {rows, input_size}, dtype, copies),
-                   classes_of(classes, steps, rows, copies), get(aoti_torch_get_data_ptr, weights), steps,
+                   static_cast<const int64_t*>(of_rows), get(aoti_torch_get_data_ptr, weights), steps,
                    get(aoti_torch_get_data_ptr, result.get()), threads()});
   *output = result.release();
   return AOTI_TORCH_SUCCESS;

@@ -5,15 +5,12 @@
 
 namespace equi_export {
 
-// A `Tiling`, as tensors.
-struct TiledOperand {
-  int64_t operand = -1;
-  AtenTensorHandle classes = nullptr, weights = nullptr, plan = nullptr;
-};
+using Handles = std::initializer_list<AtenTensorHandle>;
+using Sizes = std::initializer_list<int64_t>;
+using Results = std::initializer_list<AtenTensorHandle*>;
 
-AOTITorchError call_kernel(const Kernel& kernel, std::initializer_list<AtenTensorHandle> inputs,
-                           std::initializer_list<AtenTensorHandle> indices, int64_t rows,
-                           std::initializer_list<int64_t> output_rows, std::initializer_list<AtenTensorHandle*> outputs,
-                           TiledOperand tiled = {});
+AOTITorchError call_kernel(const Kernel& kernel, Handles inputs, Handles indices, int64_t rows, Sizes output_rows, Results outputs);
+AOTITorchError call_program(const Program& program, Handles inputs, int64_t edges, int64_t atoms, Sizes output_sizes,
+                            Sizes output_rows, Results outputs);
 
 }  // namespace equi_export

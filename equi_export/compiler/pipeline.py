@@ -20,15 +20,14 @@ from equi_export.compiler.inductor.tuning import choose_forms
 from equi_export.compiler.inductor.workspace import workspace
 from equi_export.compiler.log import Log, Progress
 from equi_export.compiler.options import Options
-from equi_export.compiler.passes.row_factors import divide_before_kernels
 from equi_export.compiler.passes.runner import Pass, run_passes
-from equi_export.compiler.passes.tiles import tile_messages
 from equi_export.compiler.passes.unfused import measure_unfused_work
 from equi_export.compiler.radial.unfit import UnfitForTables
 from equi_export.compiler.subject import Subject
 from equi_export.compiler.subjects.flux import flux_subjects
 from equi_export.compiler.subjects.opening import open_subject
 from equi_export.compiler.subjects.potential import PotentialSubject
+from equi_export.compiler.tiling.regions import tile_convolutions
 from equi_export.compiler.tracing.rewrites import simplify
 from equi_export.compiler.tracing.trace import Traced
 from equi_export.compiler.verification.first_run import first_run
@@ -128,6 +127,6 @@ def _package_passes(subject: Subject, traced: Traced) -> list[Pass[fx.GraphModul
         *([fuse_traced_convolutions] if subject.kind == "module" else []),
         partial(measure_unfused_work, traced_sizes=traced.traced_sizes),
         partial(hide_ops, ops=subject.options.fallback_ops),
-        *(gpu_passes if subject.device.type == "cuda" else [divide_before_kernels, tile_messages]),
+        *(gpu_passes if subject.device.type == "cuda" else [tile_convolutions]),
         hide_sorts_of_dynamic_size,
     ]

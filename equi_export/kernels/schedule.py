@@ -28,6 +28,15 @@ class Problem(NamedTuple):
         return self.addressing[len(self.polynomial.input_sizes) :]
 
     @property
+    def sizes(self) -> tuple[int, ...]:
+        return (*self.polynomial.input_sizes, *self.polynomial.output_sizes)
+
+    @property
+    def work(self) -> int:
+        """The multiply-adds for one row."""
+        return sum(monomial.channels for monomial, _ in self.polynomial.terms)
+
+    @property
     def itemsize(self) -> int:
         return 4 if self.dtype == "float32" else 8
 

@@ -6,6 +6,9 @@ from ase import Atoms
 
 from equi_export.structures.limits import checked_box
 
+# Their vectors then stay in the cache, and those of the whole list never exist in float64.
+_PAIRS_AT_A_TIME = 2**13
+
 
 def edges_once(atoms: Atoms, cutoff: float, dtype: str) -> tuple[np.ndarray, np.ndarray]:
     """The edge index and edge vectors of a structure that will not be seen again, so that no list is kept."""
@@ -37,7 +40,7 @@ class NeighbourList:
 
     def __init__(self, cutoff: float, skin: float) -> None:
         self.cutoff, self.skin = cutoff, skin
-        self.builds, self.shifted_by = 0, np.eye(3)
+        self.builds = 0
 
     def update(self, atoms: Atoms) -> np.ndarray:
         """Make `pairs` and `images` hold every edge of `atoms`. Returns the cell that the images count in."""
@@ -48,16 +51,21 @@ class NeighbourList:
 
     def edges(self, atoms: Atoms, dtype: str = "float64") -> tuple[np.ndarray, np.ndarray]:
         box = self.update(atoms)
-        if not np.array_equal(box, self.shifted_by):
-            self.shifts, self.shifted_by = self.images @ box, box
-        vectors = atoms.positions.take(self.pairs[1], 0)
-        vectors -= atoms.positions.take(self.pairs[0], 0)
-        vectors += self.shifts
+        parts = [slice(start, start + _PAIRS_AT_A_TIME) for start in range(0, len(self.images) or 1, _PAIRS_AT_A_TIME)]
+        pairs, vectors = zip(*(self._within_cutoff(part, atoms.positions, box, dtype) for part in parts))
+        return np.concatenate(pairs, axis=1, dtype=np.int64), np.concatenate(vectors)
+
+    def _within_cutoff(self, part: slice, positions: np.ndarray, box: np.ndarray, dtype: str) -> tuple[np.ndarray, ...]:
+        pairs = self.pairs[:, part]
+        vectors = positions.take(pairs[1], 0)
+        vectors -= positions.take(pairs[0], 0)
+        if any(self.pbc):
+            vectors += self.images[part].astype(np.float64) @ box
         squares = np.square(vectors) @ np.ones(3)
         if not squares.all():
-            raise _same_position(*self.pairs[:, squares.argmin()])
+            raise _same_position(*pairs[:, squares.argmin()])
         kept = np.flatnonzero(squares < self.cutoff**2)
-        return self.pairs.take(kept, 1), vectors.astype(dtype, copy=False).take(kept, 0)
+        return pairs.take(kept, 1), vectors.astype(dtype, copy=False).take(kept, 0)
 
     def _is_stale(self, atoms: Atoms, box: np.ndarray) -> bool:
         if not self.builds or len(self.positions) != len(atoms) or self.pbc != atoms.pbc.tolist():
@@ -72,9 +80,11 @@ class NeighbourList:
 
     def _build(self, atoms: Atoms, box: np.ndarray) -> None:
         pairs, images = np.zeros((0, 2)), np.zeros((0, 3))
+        search = _search(atoms, self.cutoff + self.skin)  # it must stay alive, as in `edges_once`
         if len(atoms):
-            pairs, images = _search(atoms, self.cutoff + self.skin).compute(atoms.positions, box, atoms.pbc, "PS")
-        self.pairs, self.images = np.ascontiguousarray(pairs.T, dtype=np.int64), images.astype(np.float64)
-        self.shifts, self.shifted_by = self.images @ box, box
+            pairs, images = search.compute(atoms.positions, box, atoms.pbc, "PS", copy=False)
+        # Narrow integers, since the list would otherwise take a third as much memory as a package's whole call.
+        is_near = images.min(initial=0) >= -128 and images.max(initial=0) < 128
+        self.pairs, self.images = pairs.T.astype(np.int32, order="C"), images.astype(np.int8 if is_near else np.int32)
         self.positions, self.box, self.pbc = atoms.positions.copy(), box, atoms.pbc.tolist()
         self.builds += 1

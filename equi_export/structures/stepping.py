@@ -29,7 +29,8 @@ class GpuStepper:
         self._send_for_atoms([atoms.numbers.astype(np.int64), *extras_of(atoms, manifest, self.keys)])
         box = self.neighbours.update(atoms)
         if self.sent_build != self.neighbours.builds:
-            self.pairs, self.images = map(self._send, (self.neighbours.pairs, self.neighbours.images))
+            self.pairs = self._send(self.neighbours.pairs).long()
+            self.images = self._send(self.neighbours.images).double()
             self.sent_build = self.neighbours.builds
         positions, cell = self._send(np.concatenate([atoms.positions, box])).split([count, 3])
 

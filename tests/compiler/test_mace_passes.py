@@ -8,8 +8,6 @@ from ase import Atoms
 import equi_export
 from equi_export.ase import Calculator
 from equi_export.compiler.graph import Layer
-from equi_export.compiler.passes.row_factors import divide_before_kernels
-from equi_export.compiler.tracing.rewrites import simplify
 from tests.mace_models import VARIANTS
 from tests.support import (
     assert_matches,
@@ -19,7 +17,6 @@ from tests.support import (
     properties,
     properties_of_outputs,
     small_mace,
-    subject_of,
 )
 from tests.workloads import mace_calculator, mace_of_shape, perovskite, with_idle_paths
 
@@ -121,23 +118,3 @@ def test_tables_match_on_a_pair_at_a_tenth_of_an_angstrom(package_file, mace):
 def test_a_stored_package_whose_tables_end_refuses_a_shorter_edge(package_file):
     with pytest.raises(ValueError, match=r"edge of 0\.15 Å.*tables end at 0\.2 Å"):
         Calculator(package_file("short-tables")).get_forces(dimer(0.15))
-
-
-@pytest.mark.slow
-def test_the_gradient_of_messages_is_divided_by_the_density_before_it_is_wide():
-    model = small_mace("mpa0", "4x0e+4x1o", max_ell=2, correlation=2, radial_MLP=[8])
-    with equi_export.backend("cpp"), torch.no_grad():
-        subject = subject_of(model, tabulate=False, elements=["O", "Ti", "Sr"])
-        module = subject.trace()[0].graph
-        simplify(module)
-
-        def divided_widths():
-            divisions = module.graph.find_nodes(op="call_function", target=torch.ops.aten.div.Tensor)
-            return [str(node.meta["val"].shape[-1]) for node in divisions]
-
-        assert divided_widths().count("36") == 4
-        divide_before_kernels(module)
-        assert divided_widths().count("36") == 2
-        inputs = graph(perovskite(1), 6.7)
-        outputs = module(*inputs)
-    assert_matches(outputs, list(subject.reference(*inputs).values()))

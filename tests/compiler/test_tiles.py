@@ -1,4 +1,4 @@
-"""A convolution and its linear layer, run for a tile of receivers at a time. No package is compiled."""
+"""Convolutions and the ops around them, run for a tile of atoms at a time. No package is compiled."""
 
 import functools
 
@@ -9,14 +9,16 @@ from hypothesis import strategies as st
 
 import equi_export
 from equi_export.compiler.indexing.spellings import rows_of
-from equi_export.compiler.passes.tiles import tile_messages
+from equi_export.compiler.tiling.regions import tile_convolutions
 from equi_export.compiler.tracing.rewrites import simplify
+from equi_export.kernels.tiles import PROGRAMS, run_in_tiles
 from tests.own_convolutions import OwnPotential
 from tests.support import assert_matches, subject_of
+from tests.workloads import mace_model
 
 
 class ByElement(OwnPotential):
-    """The first linear layer has a matrix for each element, so that a tile has to keep to one.
+    """The first linear layer has a matrix for each element, and a tile may hold several.
 
     A gate cuts the result of the second into pieces, which have to come from one product.
     """
@@ -33,33 +35,80 @@ class ByElement(OwnPotential):
         return gates.sigmoid().repeat(1, 3) * vectors
 
 
+MODELS = {
+    "own": lambda: ByElement().double(),
+    "mace": lambda: mace_model("mpa0", "8x0e+8x1o", OwnPotential.elements, max_ell=2, correlation=2, radial_MLP=[8]),
+}
+
+
 @functools.cache
-def tiled(tabulate):
+def tiled(name, tabulate):
+    model = MODELS[name]()
     with equi_export.backend("cpp"), torch.no_grad():
-        subject = subject_of(ByElement().double(), tabulate=tabulate)
+        subject = subject_of(model, tabulate=tabulate)
         module = subject.trace()[0].graph
         simplify(module)
-        tile_messages(module)
+        tile_convolutions(module)
     return subject, module
 
 
-def test_no_array_has_the_messages_of_all_atoms_or_their_gradients():
-    subject, module = tiled(True)
-    ours = module.graph.find_nodes(op="call_function", target=torch.ops.equi_export.cpp_polynomial_in_tiles.default)
-    assert len(ours) == 4
-    messages = {one.irreps_out.dim for one in subject.reference.model.convolutions}
+def programs(module):
+    return module.graph.find_nodes(op="call_function", target=torch.ops.equi_export.run_in_tiles.default)
+
+
+def widths(module, rows):
     values = [node.meta["val"] for node in module.graph.nodes if rows_of(node)]
-    assert not messages & {x.shape[-1] for x in values if torch.is_tensor(x) and x.ndim > 1}
+    return [x.shape[1] for x in values if torch.is_tensor(x) and x.ndim == 2 and str(x.shape[0]) == str(rows)]
 
 
-@pytest.mark.sanitized
-@pytest.mark.parametrize("tabulate", [False, True])
-@given(atoms=st.integers(1, 130), edges=st.integers(0, 2500), threads=st.integers(1, 5), seed=st.integers(0, 9))
-@example(atoms=3, edges=0, threads=2, seed=0)
+def sizes(module):
+    """The edges, and the atoms that are computed."""
+    _, _, vectors, owned = module.graph.find_nodes(op="placeholder")
+    return vectors.meta["val"].shape[0], owned.meta["val"].shape[0]
+
+
+def test_no_array_has_the_messages_of_all_atoms_or_their_gradients():
+    subject, module = tiled("own", True)
+    assert len(programs(module)) == 4
+    messages = {one.irreps_out.dim for one in subject.reference.model.convolutions}
+    assert not messages & set(widths(module, sizes(module)[1]))
+
+
+def test_the_last_layer_of_a_mace_runs_forward_and_backward_on_each_tile():
+    _, module = tiled("mace", True)
+    assert len(programs(module)) == 3
+    assert [width for width in widths(module, sizes(module)[1]) if width > 32] == [72]  # the first contraction's input
+
+
+def test_no_array_has_the_harmonics_of_all_edges_or_their_gradients():
+    _, module = tiled("mace", True)
+    assert max(widths(module, sizes(module)[0])) == 3
+
+
+def test_a_program_refuses_an_index_or_a_tensor_that_does_not_fit():
+    _, module = tiled("own", True)
+    name, nodes, *_ = programs(module)[0].args
+    receivers, examples = PROGRAMS[name].receivers, [node.meta["val"] for node in nodes]
+    zeros = [torch.zeros([n if isinstance(n, int) else 5 for n in x.shape], dtype=x.dtype) for x in examples]
+    inputs = [getattr(module, node.target) if node.op == "get_attr" else x for node, x in zip(nodes, zeros)]
+    rows = [5] * len(PROGRAMS[name].output_sizes)
+    assert len(run_in_tiles(name, inputs, 5, 5, rows)[0]) == 5
+    with pytest.raises(RuntimeError, match="has the wrong size"):
+        run_in_tiles(name, inputs, 6, 5, rows)
+    inputs[receivers][3] = 5
+    with pytest.raises(IndexError, match="entry 3 is 5, and there are 5 rows"):
+        run_in_tiles(name, inputs, 5, 5, rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "tabulate"), [("own", False), ("own", True), pytest.param("mace", True, marks=pytest.mark.sanitized)]
+)
+@given(atoms=st.integers(2, 130), edges=st.integers(0, 2500), threads=st.integers(1, 5), seed=st.integers(0, 9))
+@example(atoms=1, edges=0, threads=2, seed=0)
 @example(atoms=2, edges=2500, threads=5, seed=0)
 @example(atoms=130, edges=2500, threads=2, seed=0)
-def test_tiles_match_for_any_edges_and_threads(tabulate, atoms, edges, threads, seed):
-    subject, module = tiled(tabulate)
+def test_tiles_match_for_any_edges_and_threads(name, tabulate, atoms, edges, threads, seed):
+    subject, module = tiled(name, tabulate)
     torch.manual_seed(seed)
     torch.set_num_threads(threads)
     numbers = torch.tensor(OwnPotential.elements)[

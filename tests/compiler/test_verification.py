@@ -128,7 +128,7 @@ def test_a_model_that_was_taken_for_local_fails_in_a_batch():
 @pytest.mark.slow
 def test_a_crash_in_compiled_code_is_an_error_and_writes_nothing(monkeypatch, tmp_path):
     render = native.render
-    crash = "void run(const Job& job, int64_t begin, int64_t end) {"
+    crash = "void run(Rows rows, int64_t end) {"
     monkeypatch.setattr(native, "render", lambda problem: render(problem).replace(crash, crash + "__builtin_trap();"))
     with pytest.raises(equi_export.ExportError, match=r"compiled code crashed \((Illegal instruction|Trace)"):
         equi_export.export(equi_export.SphericalHarmonics([0, 1]), path=tmp_path / "model.pt2")

@@ -1,17 +1,15 @@
 """C++ convolutions that read their weights from a table, against cuEquivariance with those weights written out."""
 
-import cuequivariance as cue
 import cuequivariance_torch as cuet
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import equi_export
-from equi_export.kernels.block_matrix import Block, BlockMatrix
-from equi_export.kernels.cpp.block_plan import pack
+from equi_export.compiler.tiling.regions import tile_convolutions
 from equi_export.kernels.cpp.compiler import vector_bytes
 from equi_export.kernels.ops import cpp_polynomial
 from equi_export.kernels.registry import lookup, register
-from equi_export.kernels.tiles import cpp_polynomial_in_tiles
 from equi_export.polynomial.form import PER_ROW
 from equi_export.polynomial.weights import DEGREE, ColumnOrder, RadialWeights
 from tests.nn.layer_cases import convolution
@@ -21,11 +19,16 @@ pytestmark = pytest.mark.slow
 ATOMS, EDGES, INTERVALS = 50, 1500, 150
 
 
-def identity(size):
-    columns = torch.arange(size)
-    blocks = tuple(Block(part, part, torch.eye(len(part))[None]) for part in columns.split(16))
-    weights, plan = pack(BlockMatrix(size, size, blocks), torch.float64, vector_bytes())
-    return [plan, weights, plan]
+def in_tiles(name, addressing, inputs, indices, rows, output_rows):
+    """A table's convolution as a program, which reads the table in an order of its own."""
+
+    def call(inputs, indices):
+        return cpp_polynomial(name, addressing, inputs, indices, rows, output_rows)
+
+    module = make_fx(call, tracing_mode="fake")(inputs, indices)
+    tile_convolutions(module)
+    assert "run_in_tiles" in module.code
+    return module(inputs, indices)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +57,7 @@ def test_a_table_gives_the_messages_and_the_gradients_of_its_weights(features, h
         each = source(x[senders] if senders_have_rows else x, y, weights)
         return each.new_zeros(ATOMS, each.shape[1]).index_add(0, receivers, each)
 
-    cotangent = torch.randn(ATOMS, width := source.irreps_out.dim)
+    cotangent = torch.randn(ATOMS, source.irreps_out.dim)
     messages, gradients = torch.autograd.functional.vjp(messages_of, (x, y, places), cotangent)
 
     radial, of_x, inputs = RadialWeights(product, 0, layout), 1 if senders_have_rows else PER_ROW, [table, x, y, places]
@@ -64,5 +67,4 @@ def test_a_table_gives_the_messages_and_the_gradients_of_its_weights(features, h
     backward += (indices, EDGES, [len(x), EDGES, EDGES])
     for call, expected in ((forward, messages), (backward, gradients)):
         assert_matches(cpp_polynomial(*call), expected)
-        if senders_have_rows and cue.Irreps("O3", features).dim < width:  # or the kernel groups by senders
-            assert_matches(cpp_polynomial_in_tiles(*call, 4, identity(width), width), expected)
+        assert_matches(in_tiles(*call), expected)

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from equi_export.compiler.inductor.assumptions import LARGEST_GPU_SIZE, margin, unproven_assumptions
 from equi_export.compiler.inductor.blanks import Blanks
 from equi_export.compiler.inductor.cpu_arch import inductor_options
-from equi_export.compiler.inductor.native import CPP_KERNELS, LIBRARY, NativeCode, accept
+from equi_export.compiler.inductor.native import LIBRARY, NativeCode, accept
 from equi_export.compiler.inductor.reuse import Compiled, compiled_once
 from equi_export.compiler.log import Log, warn
 from equi_export.compiler.subject import Subject
@@ -24,8 +24,6 @@ from equi_export.compiler.tracing.rewrites import graph_modules
 from equi_export.compiler.tracing.signature import Signature
 from equi_export.compiler.tracing.trace import OUTPUT_TYPES, Traced
 from equi_export.kernels.cpp.compiler import CompilerError, on_search_path
-from equi_export.kernels.cpp.render import render, symbol
-from equi_export.kernels.problems import problem_of
 from equi_export.kernels.triton.launch import kernel_of
 from equi_export.kernels.triton.passes import Form
 from equi_export.package.errors import ExportError
@@ -86,12 +84,12 @@ def _entry_for(traced: Traced, signature: Signature, assumptions: Sequence[sympy
 def build(traced: Traced, subject: Subject, folder: Path) -> tuple[Path, Traced]:
     """Return the archive, which lies in `folder`, and `traced` with the sizes that it takes."""
     options = subject.options
-    if options.log.folder:
-        _dump_kernels(traced.graph, options.log)
     if subject.device.type == "cuda":
         traced = _within_gpu_sizes(traced)
     try:
         native = NativeCode(traced.graph, subject.device.type, options.cpu_arch, subject.kind == "potential")
+        if options.log.folder:
+            _dump_kernels(traced.graph, native, options.log)
         blanks = Blanks(traced.graph)
         compile_graph = functools.partial(_compile_with_checks, traced, subject.signature, native, blanks, folder)
         with inductor.quiet_about_fallbacks() if options.fallback_ops else contextlib.nullcontext():
@@ -110,14 +108,11 @@ def _within_gpu_sizes(traced: Traced) -> Traced:
     return traced._replace(bounds=bounds)  # type: ignore[arg-type]
 
 
-def _dump_kernels(module: fx.GraphModule, log: Log) -> None:
-    ours, sources = torch.ops.equi_export, {}
+def _dump_kernels(module: fx.GraphModule, native: NativeCode, log: Log) -> None:
+    sources = {f"{name}.cpp": source for name, (source, _) in native.sources.items()}
     node: Any
     for node in (node for one in graph_modules(module) for node in one.graph.nodes):
-        if node.target in CPP_KERNELS:
-            problem = problem_of(node.args[0], node.args[1], node.meta["val"][0].dtype)
-            sources[f"{symbol(problem)}.cpp"] = render(problem)
-        elif node.target is ours.triton_polynomial.default:
+        if node.target is torch.ops.equi_export.triton_polynomial.default:
             name, addressing, *_, group, _, form = node.args
             kernel, _ = kernel_of(name, tuple(addressing), node.meta["val"][0].dtype, group, Form(*form))
             sources[f"{kernel.__name__}.py"] = kernel.src

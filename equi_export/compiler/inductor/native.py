@@ -23,9 +23,9 @@ from equi_export.compiler.tracing.rewrites import graph_modules
 from equi_export.kernels import block_product, distinct, exchange, ops, tiles  # noqa: F401  they define some of the ops below
 from equi_export.kernels.call import Call
 from equi_export.kernels.cpp.compiler import compile_object, link_archive, object_key
+from equi_export.kernels.cpp.program import FLAGS, braces
 from equi_export.kernels.cpp.render import RUNTIME_SOURCES, read_sources, render, symbol
 from equi_export.kernels.problems import problem_of
-from equi_export.kernels.schedule import Problem
 from equi_export.torch_private.core import ASSERT_OP
 from equi_export.torch_private.inductor import STORE_OP, compiling_side_by_side, never_reuse_result
 from equi_export.torch_private.tracing import written_alike
@@ -39,16 +39,17 @@ _OP_LIBRARY.define(
     "equi_accept(Tensor input, SymInt[] sizes, SymInt[] unhosted_sizes, int[] lower, int[] upper, ScalarType dtype,"
     " str name, str dtype_name, SymInt margin, str assumptions) -> Tensor"
 )
-_OP_LIBRARY.define("equi_require(Tensor held, str message) -> Tensor")
+_OP_LIBRARY.define("equi_require(Tensor value, Tensor held, str message) -> Tensor")
 _OP_LIBRARY.define("equi_hand_over(Tensor result) -> Tensor")
 _OP_LIBRARY.impl("equi_hand_over", lambda result: result.new_empty(result.shape), "Meta")
 _OP_LIBRARY.impl("equi_accept", lambda input, sizes, *_: input.new_empty(sizes), "Meta")
-_OP_LIBRARY.impl("equi_require", lambda held, _: torch.empty_like(held), "Meta")
+_OP_LIBRARY.impl("equi_require", lambda value, *_: value.new_empty(value.shape), "Meta")
 never_reuse_result(_OPS.equi_accept.default)  # it may be the caller's own memory
+never_reuse_result(_OPS.equi_require.default)  # it is the value's memory
 _EXCHANGE = torch.ops.equi_export.exchange_rows.default
 never_reuse_result(_EXCHANGE)  # with no host, it is the operand's memory
 
-CPP_KERNELS = (torch.ops.equi_export.cpp_polynomial.default, torch.ops.equi_export.cpp_polynomial_in_tiles.default)
+_KERNEL, _PROGRAM = torch.ops.equi_export.cpp_polynomial.default, torch.ops.equi_export.run_in_tiles.default
 _IN, _OUT, _LIST, _TEXT = "AtenTensorHandle", "AtenTensorHandle*", "const int64_t*, int64_t", "const char*"
 # The ops that shims.cpp defines, with their C parameters.
 _SHIMS = {
@@ -57,7 +58,7 @@ _SHIMS = {
     _EXCHANGE: (_IN, "int64_t", "int32_t", _OUT),
 }
 _CPU_SHIMS = {
-    _OPS.equi_require.default: (_IN, _TEXT, _OUT),
+    _OPS.equi_require.default: (_IN, _IN, _TEXT, _OUT),
     torch.ops.equi_export.multiply_blocks.default: (_IN, _IN, _IN, _IN, "int64_t", _OUT),
     torch.ops.equi_export.find_distinct.default: (_IN, _IN, _OUT, _OUT, _OUT),
 }
@@ -97,7 +98,7 @@ class NativeCode:
     def __init__(self, module: fx.GraphModule, device_type: str, arch: str, is_potential: bool) -> None:
         self.device_type, self.arch, self.is_potential = device_type, arch, is_potential
         self.keeps_memory = is_potential and device_type == "cpu"
-        self.problems: dict[str, Problem] = {}
+        self.sources: dict[str, tuple[str, Sequence[str]]] = {}  # of kernels and programs, with their flags
         self.declarations: dict[Any, list[str]] = {
             op: [f"AOTITorchError aoti_torch_{device}_{op.overloadpacket.__name__}({', '.join(types)})"]
             for device, shims in ((device_type, _SHIMS), ("cpu", _CPU_SHIMS))
@@ -115,8 +116,10 @@ class NativeCode:
         for graph_module in graph_modules(module):
             graph = graph_module.graph
             _store_operands_once(graph)
-            for node in [node for node in graph.nodes if node.target in CPP_KERNELS]:
+            for node in graph.find_nodes(op="call_function", target=_KERNEL):
                 self._link_kernel(node)
+            for node in graph.find_nodes(op="call_function", target=_PROGRAM):
+                self._link_program(node)
             for node in graph.find_nodes(op="call_function", target=ASSERT_OP):
                 node.update_arg(1, _harmless(str(node.args[1])))
                 if device_type == "cpu":
@@ -124,16 +127,39 @@ class NativeCode:
             _copy_loop_operands(graph)
             graph_module.recompile()
 
-    def _link_kernel(self, node: fx.Node) -> None:
-        arguments: Any = node.args
-        name, call = arguments[0], Call(*arguments[1:6])
-        tiled, product, _ = arguments[6:] or (None, (), None)
-        problem = problem_of(name, call.addressing, node.meta["val"][0].dtype)
-        sizes = [int(y.shape[1]) for y in node.meta["val"]]
-        op = self._declare(problem, len(call.indices), tiled, sizes)
+    def _link_kernel(self, node: Any) -> None:
+        call = Call(*node.args[1:])
+        problem = problem_of(node.args[0], call.addressing, node.meta["val"][0].dtype)
+        name, inputs, indices = symbol(problem), _names("x", call.inputs), _names("index", call.indices)
+        self.sources[name] = (render(problem), ())
+        self._entry_points.append(f'extern "C" const equi_export::Kernel {name};')
+        start = f"call_kernel({name}, {braces(*inputs)}, {braces(*indices)}, rows"
+        self._link(node, f"{name}_{len(indices)}", start, inputs | indices, {"rows": call.rows})
+
+    def _link_program(self, node: Any) -> None:
+        name, tensors, edges, atoms, _ = node.args
+        program, inputs = tiles.PROGRAMS[name], _names("x", tensors)
+        self.sources |= {kernel: (render(problem), ()) for kernel, problem in program.problems.items()}
+        self.sources[name] = (program.source, FLAGS)
+        self._entry_points.append(f'extern "C" const equi_export::Program {name};')
+        start = f"call_program({name}, {braces(*inputs)}, edges, atoms, {braces(*program.output_sizes)}"
+        self._link(node, name, start, inputs, {"edges": edges, "atoms": atoms})
+
+    def _link(self, node: Any, name: str, start: str, tensors: dict[str, Any], sizes: dict[str, Any]) -> None:
+        """Give a node an op of its own, since a shim cannot return a list. `start` begins the C++ call in it."""
+        counts, outputs = _names("rows", node.args[-1]), _names("y", node.meta["val"])
+        op = _defined_op(
+            f"call_{name}", (*tensors,), (*sizes, *counts), tuple(int(y.shape[1]) for y in outputs.values())
+        )
+        if op not in self.declarations:
+            kinds = {"AtenTensorHandle": tensors, "int64_t": sizes | counts, "AtenTensorHandle*": outputs}
+            parameters = ", ".join(f"{kind} {one}" for kind, names in kinds.items() for one in names)
+            self.declarations[op] = [declaration := f"AOTITorchError aoti_torch_cpu_call_{name}({parameters})"]
+            body = f"return equi_export::{start}, {braces(*counts)}, {braces(*outputs)});"
+            self._entry_points.append(f'extern "C" {declaration} {{ {body} }}')
         with node.graph.inserting_before(node):
-            linked = node.graph.call_function(op, (*call.inputs, *call.indices, *product, call.rows, *call.output_rows))
-        if len(call.output_rows) > 1:
+            linked = node.graph.call_function(op, (*tensors.values(), *sizes.values(), *counts.values()))
+        if len(outputs) > 1:
             node.replace_all_uses_with(linked)
         else:
             for item in list(node.users):
@@ -141,40 +167,6 @@ class NativeCode:
                 item.replace_all_uses_with(linked)
                 node.graph.erase_node(item)
         node.graph.erase_node(node)
-
-    def _declare(self, problem: Problem, num_indices: int, tiled: int | None, sizes: list[int]) -> Any:
-        """One op for each kernel, since a shim cannot return a list. `tiled` is the operand of a `Tiling`."""
-        kernel, product = symbol(problem), [] if tiled is None else ["classes", "weights", "plan"]
-        name = "_".join(map(str, ["call", kernel, num_indices, *([tiled, *sizes] if product else [])]))
-        inputs = [f"x{i}" for i in range(len(problem.polynomial.input_sizes))]
-        indices = [f"index{i}" for i in range(num_indices)]
-        counts, outputs = ([f"{stem}{i}" for i in range(len(sizes))] for stem in ("rows", "y"))
-        if not hasattr(_OPS, name):
-            schema = [*(f"Tensor {x}" for x in inputs + indices + product), *(f"SymInt {n}" for n in ["rows", *counts])]
-            _OP_LIBRARY.define(f"{name}({', '.join(schema)}) -> ({', '.join(['Tensor'] * len(sizes))})")
-
-            def shapes(first: Tensor, *rest: Any) -> Any:
-                empty = tuple(first.new_empty(shape) for shape in zip(rest[-len(sizes) :], sizes))
-                return empty if len(empty) > 1 else empty[0]
-
-            torch.library.register_fake(f"equi_export_linked::{name}", shapes, lib=_OP_LIBRARY)
-        op = getattr(_OPS, name).default
-        if op not in self.declarations:
-            parameters = [
-                *(f"AtenTensorHandle {x}" for x in inputs + indices + product),
-                *(f"int64_t {n}" for n in ["rows", *counts]),
-                *(f"AtenTensorHandle* {y}" for y in outputs),
-            ]
-            declaration = f"AOTITorchError aoti_torch_cpu_{name}({', '.join(parameters)})"
-            lists = ["{" + ", ".join(names) + "}" for names in (inputs, indices, counts, outputs)]
-            tiling = [f"{{{tiled}, {', '.join(product)}}}"] if product else []
-            arguments = ", ".join([kernel, *lists[:2], "rows", *lists[2:], *tiling])
-            self.declarations[op], self.problems[kernel] = [declaration], problem
-            self._entry_points += [
-                f'extern "C" const equi_export::Kernel {kernel};',
-                f'extern "C" {declaration} {{ return equi_export::call_kernel({arguments}); }}',
-            ]
-        return op
 
     @property
     def digest(self) -> str:
@@ -201,7 +193,7 @@ class NativeCode:
             library.result()
 
     @functools.cached_property
-    def _sources_and_flags(self) -> list[tuple[str, list[str]]]:
+    def _sources_and_flags(self) -> list[tuple[str, Sequence[str]]]:
         header, host, arena, shims = (
             resources.files("equi_export.aoti").joinpath(name).read_text("utf-8")
             for name in ("shims.h", "host.h", "arena.h", "shims.cpp")
@@ -215,8 +207,26 @@ class NativeCode:
             (read_sources(*RUNTIME_SOURCES), hidden),
             (header + host + arena + shims, [*flags, *switches]),
             ("\n".join([header, *self._entry_points]), flags),
-            *((render(problem), []) for problem in self.problems.values()),
+            *self.sources.values(),
         ]
+
+
+def _names(stem: str, values: Sequence[Any]) -> dict[str, Any]:
+    return {f"{stem}{i}": value for i, value in enumerate(values)}
+
+
+@functools.cache
+def _defined_op(name: str, tensors: tuple[str, ...], sizes: tuple[str, ...], widths: tuple[int, ...]) -> Any:
+    """Its results are matrices of these `widths`, and the last `sizes` are their rows."""
+    parameters = ", ".join([*(f"Tensor {x}" for x in tensors), *(f"SymInt {n}" for n in sizes)])
+    _OP_LIBRARY.define(f"{name}({parameters}) -> ({', '.join(['Tensor'] * len(widths))})")
+
+    def shapes(first: Tensor, *rest: Any) -> Any:
+        empty = tuple(first.new_empty(shape) for shape in zip(rest[-len(widths) :], widths))
+        return empty if len(empty) > 1 else empty[0]
+
+    torch.library.register_fake(f"equi_export_linked::{name}", shapes, lib=_OP_LIBRARY)
+    return getattr(_OPS, name).default
 
 
 def _copy_loop_operands(graph: fx.Graph) -> None:
@@ -236,34 +246,42 @@ def _copy_loop_operands(graph: fx.Graph) -> None:
 def _store_operands_once(graph: fx.Graph) -> None:
     """Inductor would compute and store an operand again for each of our kernels that reads it."""
     ours = torch.ops.equi_export
-    kernels = [*CPP_KERNELS, ours.triton_polynomial.default, ours.triton_multiply_blocks.default]
+    kernels = [
+        _KERNEL,
+        _PROGRAM,
+        _OPS.equi_hand_over.default,
+        ours.triton_polynomial.default,
+        ours.triton_multiply_blocks.default,
+    ]
     for node in list(graph.nodes):
         value = node.meta.get("val")
         readers = [user for user in node.users if user.target in kernels]
         if len(readers) > 1 and node.op == "call_function" and isinstance(value, Tensor):
             # The operand's other readers take the stored one too, or what it was computed from would be kept for them.
-            source = _before_idle_views(node)
             strides = [value.shape[1], 1] if value.ndim == 2 else [1]
-            with graph.inserting_after(source):
-                stored = graph.call_function(STORE_OP, (source, strides))
-            source.replace_all_uses_with(stored, delete_user_cb=functools.partial(operator.is_not, stored))
-
-
-def _before_idle_views(node: Any) -> fx.Node:
-    """The computed value that `node` is, past any views that leave its shape as it was."""
-    while node.target is torch.ops.aten.view.default and node.args[0].op == "call_function":
-        before = node.args[0].meta.get("val")
-        if before is None or not written_alike(before.shape, node.meta["val"].shape):
-            break
-        node = node.args[0]
-    return node
+            with graph.inserting_after(node):
+                stored = graph.call_function(STORE_OP, (node, strides))
+            node.replace_all_uses_with(stored, delete_user_cb=functools.partial(operator.is_not, stored))
 
 
 def _link_assertion(node: fx.Node) -> None:
     """Inductor may put its own `throw` inside a parallel region, where it would abort the process."""
     held: Any = node.args[0]
-    if len(held.users) > 1:  # otherwise nothing would keep the new node alive
-        with node.graph.inserting_after(held):
-            checked = node.graph.call_function(_OPS.equi_require.default, node.args)
-        node.graph.erase_node(node)
-        held.replace_all_uses_with(checked, delete_user_cb=lambda user: user is not checked)
+    if len(held.users) == 1:  # nothing would keep the new node alive
+        return
+    graph, require = node.graph, _OPS.equi_require.default
+    with graph.inserting_after(held):
+        checked = graph.call_function(require, (held, *node.args))
+    graph.erase_node(node)
+    for user in [user for user in held.users if user is not checked]:
+        if user.target is torch.ops.aten.where.self and _picks_a_whole_input(user, held):
+            user.target, user.args = require, (user.args[1], held, checked.args[2])  # which saves a copy of that input
+        else:
+            user.replace_input_with(held, checked)
+
+
+def _picks_a_whole_input(where: Any, held: fx.Node) -> bool:
+    condition, picked, _ = where.args
+    if condition is not held or picked.op != "placeholder":
+        return False
+    return written_alike(*((x.meta["val"].shape, x.meta["val"].dtype) for x in (picked, where)))

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from equi_export.package.errors import ExportError
 from equi_export.torch_private.core import pytree
-from equi_export.torch_private.tracing import OpOverload, schema_of
+from equi_export.torch_private.tracing import OpOverload, schema_of, written_alike
 
 aten = torch.ops.aten
 _CONTROL_FLOW = {torch.ops.higher_order.cond, torch.ops.higher_order.while_loop}
@@ -61,9 +61,15 @@ def _is_pure(node: fx.Node) -> bool:
 
 def _drop_aliases(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
-        if node.target in (aten.detach.default, aten.alias.default):
+        if node.target in (aten.detach.default, aten.alias.default) or _is_idle_view(node):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
+
+
+def _is_idle_view(node: Any) -> bool:
+    if node.target is not aten.view.default or "val" not in node.meta or "val" not in node.args[0].meta:
+        return False
+    return written_alike(node.meta["val"].shape, node.args[0].meta["val"].shape)
 
 
 def _keep_booleans_in_tensors(graph: fx.Graph) -> None:

@@ -9,7 +9,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from equi_export.kernels.cache import cache_directory
@@ -85,9 +85,9 @@ def _object_flags(flags: Sequence[str], arch: str) -> list[str]:
     return [*_FLAGS, _target_flag(arch), *flags, "-c"]
 
 
-def compile_library(source: str, flags: Sequence[str] = ()) -> Path:
-    """A shared library, linked from the same object file that an export would embed."""
-    return _build(compile_object(source, flags).read_bytes(), "object.o", ".so", ["-shared"])
+def compile_library(source: str, flags: Sequence[str] = (), objects: Iterable[Path] = ()) -> Path:
+    """A shared library, linked from the same object file that an export would embed, and from other `objects`."""
+    return _build(compile_object(source, flags).read_bytes(), "object.o", ".so", ["-shared", *map(str, objects)])
 
 
 def link_archive(objects: Sequence[Path], archive: Path) -> None:

@@ -15,7 +15,6 @@
 
 using namespace equi_export;
 EQUI_ENTRY(launch, (launch(*kernel, *arguments), 0), const Kernel* kernel, const Arguments* arguments)
-EQUI_ENTRY(launch_in_tiles, (launch(*kernel, *arguments, *tiling), 0), const Kernel* kernel, const Arguments* arguments,
-           const Tiling* tiling)
+EQUI_ENTRY(launch_program, (launch(*program, *tensors), 0), const Program* program, const Tensors* tensors)
 EQUI_ENTRY(multiply_blocks, (multiply_blocks(*call), 0), const BlockProduct* call)
 EQUI_ENTRY(find_distinct, find_distinct(*call), const Distinct* call)

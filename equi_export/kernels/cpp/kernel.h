@@ -10,23 +10,16 @@ struct Operand {
   int64_t addressing;  // PER_ROW, SHARED or the number of an index
 };
 
-// Rows are visited in the order `order`, and `targets` and `groups` follow that order.
-struct Job {
-  const void* const* inputs;
-  const int64_t* const* indices;
-  void* const* outputs;
-  void* const* const* targets;  // for a summed output: the row that each visit adds to
-  const int64_t* order;
-  const int64_t* groups;
-};
+// A kernel makes one visit for each of its rows. `rows[i][visit]` is where operand i has the row of that visit.
+using Rows = void* const* const*;
+using Run = void (*)(Rows rows, int64_t visits);
 
 struct Kernel {
   int64_t element_bytes, num_inputs, num_outputs;
   const Operand* operands;  // inputs, then outputs
   int64_t group;            // the addressing that rows are grouped by
-  int64_t table;            // that of an input whose rows are large, and read for many rows; or PER_ROW
   int64_t work;             // multiply-adds for one row
-  void (*run)(const Job& job, int64_t begin, int64_t end);
+  Run run;
 };
 
 using Task = void (*)(int64_t begin, int64_t end, void* context);
@@ -66,16 +59,40 @@ struct BlockProduct {
 
 void multiply_blocks(const BlockProduct& call);
 
-// A block product that one operand of a convolution goes through: an input before it is read, or an output once it is
-// summed. It is the only operand with the index that the kernel groups by. `Arguments` has the product's other side.
-struct Tiling {
-  int64_t operand;
-  const int64_t* classes;
-  const void* weights;
-  const int64_t* plan;
+// The same as a step of a program. Its operands are the input, the classes, the weights, the plan and the output.
+template <class T>
+void multiply_step(Rows rows, int64_t visits);
+
+// A program takes a tile of atoms, and the edges that they receive, through all its steps. program.py describes these.
+constexpr int64_t NO_TENSOR = -1;
+
+struct Place {
+  int64_t tensor, row_bytes, addressing, offset;
 };
 
-void launch(const Kernel& kernel, const Arguments& arguments, const Tiling& tiling);
+struct Step {
+  Run run;
+  int64_t on_edges, num_inputs, num_operands;
+  const Place* places;
+};
+
+struct Program {
+  int64_t element_bytes, work, num_steps;
+  const Step* steps;
+  int64_t receivers, classes;  // tensors. There may be none of classes
+  Place table;                 // the widest that a convolution reads, if there is any
+  int64_t atom_bytes, edge_bytes, widest_bytes;  // of the values that exist only in a tile
+};
+
+struct Tensors {
+  int64_t edges, atoms;
+  void* const* data;  // contiguous; inputs, then outputs
+  const int64_t* bytes;
+  Threads threads;
+};
+
+// Throws, before it touches any operand, if a size or an index is bad.
+void launch(const Program& program, const Tensors& tensors);
 
 // A tracer takes sizes 0 and 1 for special cases, so results are padded to this many.
 constexpr int64_t FEWEST_DISTINCT = 2;

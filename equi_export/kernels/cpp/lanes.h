@@ -118,11 +118,11 @@ EQUI_INLINE int64_t visit_ahead(int64_t visit, int64_t end) {
   return visit + DISTANCE < end ? visit + DISTANCE : end - 1;
 }
 
-// How many visits from `first` on belong to one group, up to LIMIT.
+// How many visits from `first` on have the same row of an operand, up to LIMIT.
 template <int LIMIT>
-EQUI_INLINE int block_length(const Job& job, int64_t first, int64_t end) {
+EQUI_INLINE int block_length(void* const* rows, int64_t first, int64_t end) {
   int count = 1;
-  while (count < LIMIT && first + count < end && job.groups[first + count] == job.groups[first]) ++count;
+  while (count < LIMIT && first + count < end && rows[first + count] == rows[first]) ++count;
   return count;
 }
 

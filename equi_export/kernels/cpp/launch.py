@@ -8,12 +8,14 @@ import functools
 import mmap
 from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from equi_export.kernels.cpp.compiler import compile_library
+from equi_export.kernels.cpp.compiler import compile_library, compile_object
+from equi_export.kernels.cpp.program import FLAGS, Program
 from equi_export.kernels.cpp.render import RUNTIME_SOURCES, read_sources, render, symbol
 from equi_export.kernels.problems import problem_of
 from equi_export.torch_private.core import address_of_c_function
@@ -23,9 +25,13 @@ _BAD_INDEX = -1
 _FRESH_BYTES = 2**25
 
 
+def _runtime_source() -> str:
+    return read_sources(*RUNTIME_SOURCES, "eager.cpp")
+
+
 @functools.cache
 def _runtime() -> ctypes.CDLL:
-    return ctypes.CDLL(str(compile_library(read_sources(*RUNTIME_SOURCES, "eager.cpp"))))
+    return ctypes.CDLL(str(compile_library(_runtime_source())))
 
 
 def _threads() -> tuple[int, int | None]:
@@ -54,8 +60,17 @@ def _call(name: str, *arguments: Any) -> int:
 @functools.cache
 def _kernel(name: str, addressing: tuple[int, ...], dtype: torch.dtype) -> c_void_p:
     problem = problem_of(name, addressing, dtype)
-    library = ctypes.CDLL(str(compile_library(render(problem))))
-    return c_void_p(ctypes.addressof(ctypes.c_char.in_dll(library, symbol(problem))))
+    return _address(compile_library(render(problem)), symbol(problem))
+
+
+@functools.cache
+def _program(program: Program) -> c_void_p:
+    objects = map(compile_object, [_runtime_source(), *map(render, program.problems.values())])
+    return _address(compile_library(program.source, FLAGS, objects), program.symbol)
+
+
+def _address(library: Path, name: str) -> c_void_p:
+    return c_void_p(ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(str(library)), name)))
 
 
 def _ask_for_huge_pages(output: Tensor) -> None:
@@ -73,17 +88,20 @@ def launch(
     indices: Sequence[Tensor],
     rows: int,
     outputs: Sequence[Tensor],
-    tiling: Sequence[Any] = (),
 ) -> None:
-    """Fill `outputs`. `tiling` has the fields of a `Tiling`, if there is one."""
+    """Fill `outputs`."""
     for output in outputs:
         _ask_for_huge_pages(output)
     operands = [*(x.contiguous() for x in inputs), *outputs]
     indices = [index.contiguous() for index in indices]
     arrays = (_words(*operands), _words(*(x.shape[0] for x in operands)), _words(*indices))
-    arguments = (_kernel(name, tuple(addressing), inputs[0].dtype), _words(rows, *arrays, *_threads()))
-    tiling = [x.contiguous() if isinstance(x, Tensor) else x for x in tiling]
-    _call(*(("launch_in_tiles", *arguments, _words(*tiling)) if tiling else ("launch", *arguments)))
+    _call("launch", _kernel(name, tuple(addressing), inputs[0].dtype), _words(rows, *arrays, *_threads()))
+
+
+def launch_program(program: Program, edges: int, atoms: int, tensors: Sequence[Tensor]) -> None:
+    tensors = [x.contiguous() for x in tensors]
+    arrays = (_words(*tensors), _words(*(x.nbytes for x in tensors)))
+    _call("launch_program", _program(program), _words(edges, atoms, *arrays, *_threads()))
 
 
 def multiply_blocks(x: Tensor, classes: Tensor, weights: Tensor, plan: Tensor, output: Tensor) -> None:

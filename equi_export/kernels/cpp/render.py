@@ -7,7 +7,7 @@ from equi_export.kernels.cpp import streaming
 from equi_export.kernels.cpp.dialect import CppDialect, steady_inputs
 from equi_export.kernels.cpp.passes import Piece, ProductPass, channel_passes, product_passes
 from equi_export.kernels.schedule import Problem, Schedule, schedule
-from equi_export.polynomial.form import PER_ROW, SHARED, Term
+from equi_export.polynomial.form import PER_ROW, Term
 
 _HELD_SUMS = 20
 # Long enough to pay for writing the held sums, short enough for the block's inputs to stay in cache.
@@ -44,9 +44,7 @@ def symbol(problem: Problem) -> str:
 def render(problem: Problem) -> str:
     """A translation unit that defines the `equi_export::Kernel` called `symbol(problem)`."""
     polynomial, plan = problem.polynomial, schedule(problem, _HELD_SUMS)
-    sizes = (*polynomial.input_sizes, *polynomial.output_sizes)
-    operands = ", ".join(f"{{{size}, {k}}}" for size, k in zip(sizes, problem.addressing))
-    work = sum(monomial.channels for monomial, _ in polynomial.terms)
+    operands = ", ".join(f"{{{size}, {k}}}" for size, k in zip(problem.sizes, problem.addressing))
     counts = f"{len(polynomial.input_sizes)}, {len(polynomial.output_sizes)}"
     return "\n".join(
         [
@@ -56,9 +54,10 @@ def render(problem: Problem) -> str:
             "using namespace equi_export;",
             f"using T = {'float' if problem.dtype == 'float32' else 'double'};",
             f"constexpr int BLOCK = {_block_rows(problem, plan)};",
-            "void run(const Job& job, int64_t begin, int64_t end) {",
-            "for (int64_t first = begin; first < end;) {",
-            "const int count = block_length<BLOCK>(job, first, end);",
+            "void run(Rows rows, int64_t end) {",
+            f"void* const* const groups = rows[{_telling_operand(problem, plan)}];",
+            "for (int64_t first = 0; first < end;) {",
+            "const int count = block_length<BLOCK>(groups, first, end);",
             *_row_pointers(problem, plan),
             *(line for channels in plan.passes for line in _channel_loops(problem, plan, channels)),
             "first += count;",
@@ -67,7 +66,7 @@ def render(problem: Problem) -> str:
             f"const Operand operands[] = {{{operands}}};",
             "}",
             f'extern "C" const equi_export::Kernel {symbol(problem)} = ',
-            f"{{sizeof(T), {counts}, operands, {plan.group}, {problem.table_addressing}, {work}, run}};",
+            f"{{sizeof(T), {counts}, operands, {plan.group}, {problem.work}, run}};",
         ]
     )
 
@@ -87,27 +86,27 @@ def _block_rows(problem: Problem, plan: Schedule) -> int:
     return 1 if plan.group == PER_ROW else max(1, most)
 
 
+def _telling_operand(problem: Problem, plan: Schedule) -> int:
+    """Return an operand that has one row for each group, so that its address tells the groups apart."""
+    return max(range(len(problem.sizes)), key=lambda i: (problem.addressing[i] == plan.group, problem.sizes[i]))
+
+
 def _row_pointers(problem: Problem, plan: Schedule) -> list[str]:
     declarations, body = streaming.rows_ahead(problem, plan)
-    for i, (k, size) in enumerate(zip(problem.input_addressing, problem.polynomial.input_sizes)):
-        row = {PER_ROW: "row", SHARED: "0"}.get(k, f"job.indices[{k}][row]")
+    inputs = len(problem.input_addressing)
+    for i in range(inputs):
         declarations.append(f"const T* in{i}[BLOCK];")
-        body.append(f"in{i}[r] = static_cast<const T*>(job.inputs[{i}]) + {row} * {size};")
+        body.append(f"in{i}[r] = static_cast<const T*>(rows[{i}][first + r]);")
     for i, (k, size) in enumerate(zip(problem.output_addressing, problem.polynomial.output_sizes)):
         declarations.append(f"T* out{i}[BLOCK];")
-        if k != PER_ROW:
-            body.append(f"out{i}[r] = static_cast<T*>(job.targets[{i}][first + r]);")
-            continue
-        body.append(f"out{i}[r] = static_cast<T*>(job.outputs[{i}]) + row * {size};")
-        if i not in plan.overwritten and size:
+        body.append(f"out{i}[r] = static_cast<T*>(rows[{inputs + i}][first + r]);")
+        if k == PER_ROW and i not in plan.overwritten and size:
             body.append(f"__builtin_memset(out{i}[r], 0, sizeof(T) * {size});")
-    loop = ["for (int r = 0; r < count; ++r) {", "const int64_t row = job.order[first + r];", *body, "}"]
     fetches = [
-        f"if (first == begin || job.groups[first - 1] != job.groups[first]) prefetch(in{i}[0], {size});"
-        for i, size in enumerate(problem.polynomial.input_sizes)
-        if i in steady_inputs(problem, plan)
+        f"if (!first || groups[first - 1] != groups[first]) prefetch(in{i}[0], {problem.sizes[i]});"
+        for i in sorted(steady_inputs(problem, plan))
     ]
-    return declarations + loop + fetches
+    return [*declarations, "for (int r = 0; r < count; ++r) {", *body, "}", *fetches]
 
 
 def _channel_loops(problem: Problem, plan: Schedule, channels: int) -> list[str]:

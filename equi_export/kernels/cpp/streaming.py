@@ -20,11 +20,10 @@ def _streamed(problem: Problem, plan: Schedule) -> dict[int, int]:
     if not problem.convolves:
         return {}
     used = {operand for operand, _ in polynomial.dependencies}
-    sizes = (*polynomial.input_sizes, *polynomial.output_sizes)
     streams = {*problem.output_addressing} - {PER_ROW} if laid_out else {*problem.addressing}
     by_edge = {
         i: size
-        for i, (size, k) in enumerate(zip(sizes, problem.addressing))
+        for i, (size, k) in enumerate(zip(problem.sizes, problem.addressing))
         if k in streams - {SHARED, plan.group} and (i in used or i >= len(polynomial.input_sizes))
     }
     return {i: size for i, size in by_edge.items() if size == max(by_edge.values()) >= _FEWEST_COLUMNS}
@@ -38,20 +37,9 @@ def limit_block_rows(problem: Problem, plan: Schedule, rows: int) -> int:
 
 def rows_ahead(problem: Problem, plan: Schedule) -> tuple[list[str], list[str]]:
     """Declarations and statements that point at the streamed rows one block further on."""
-    declarations, body = [], []
-    num_inputs = len(problem.input_addressing)
-    for i, size in _streamed(problem, plan).items():
-        k, visit = problem.addressing[i], "visit_ahead<BLOCK>(first + r, end)"
-        row = f"job.order[{visit}]" if k == PER_ROW else f"job.indices[{k}][job.order[{visit}]]"
-        if i < num_inputs:
-            address = f"static_cast<const T*>(job.inputs[{i}]) + {row} * {size}"
-        elif k == PER_ROW:
-            address = f"static_cast<const T*>(job.outputs[{i - num_inputs}]) + {row} * {size}"
-        else:
-            address = f"static_cast<const T*>(job.targets[{i - num_inputs}][{visit}])"
-        declarations.append(f"const T* ahead{i}[BLOCK];")
-        body.append(f"ahead{i}[r] = {address};")
-    return declarations, body
+    streamed, visit = _streamed(problem, plan), "visit_ahead<BLOCK>(first + r, end)"
+    declarations = [f"const T* ahead{i}[BLOCK];" for i in streamed]
+    return declarations, [f"ahead{i}[r] = static_cast<const T*>(rows[{i}][{visit}]);" for i in streamed]
 
 
 def prefetches(problem: Problem, plan: Schedule, channels: int, number: int, passes: int) -> list[str]:

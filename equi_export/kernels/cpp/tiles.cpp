@@ -1,13 +1,15 @@
-// A convolution together with the linear layer on its messages, for a tile of receivers at a time. The messages, or
-// their gradients, then stay in a core's cache and never exist for all atoms. Follows runtime.cpp and blocks.cpp.
-#include <atomic>
+// Running a program for one tile of atoms at a time. What passes between its steps then stays in a core's cache, and
+// never exists for all atoms. Follows runtime.cpp and blocks.cpp.
+#include <set>
 
 #include <unistd.h>
 
 namespace equi_export {
 namespace {
 
-constexpr int64_t MOST_RECEIVERS = 48;
+constexpr int64_t MOST_ATOMS = 48;
+// The steps on an atom take about as long as those on this many edges.
+constexpr int64_t ATOM_IN_EDGES = 20;
 
 // The bytes of a core's second-level cache, or 0 if it is too small for sweeps to pay.
 int64_t roomy_cache() {
@@ -18,138 +20,211 @@ int64_t roomy_cache() {
   return 0;
 }
 
-struct Tiles {
-  Numbers receivers, first_visits;  // in the order of the visits; the second has one more entry, for the end
-  Numbers starts;                   // each tile's first receiver, and then their number
-  Numbers first_tiles;              // of each chunk, and then their number
-};
-
-// A tile's receivers are of one class. It ends where one of `parts` equal shares of the visits does.
-Tiles cut_into_tiles(const Numbers& groups, const Plan& plan, const int64_t* classes, int64_t most, int64_t workers, int64_t parts) {
-  Tiles tiles;
-  const int64_t visits = groups.size();
-  for (int64_t visit = 0; visit < visits; ++visit) {
-    if (visit && groups[visit] == groups[visit - 1]) continue;
-    tiles.receivers.push_back(groups[visit]);
-    tiles.first_visits.push_back(visit);
-  }
-  tiles.first_visits.push_back(visits);
-  const int64_t count = tiles.receivers.size();
-  for (int64_t i = 0, part = -1; i < count; ++i) {
-    const int64_t kind = class_of(plan, classes, tiles.receivers[i]), own_part = tiles.first_visits[i] * parts / visits;
-    const bool is_new_part = own_part != part;
-    if (!is_new_part && i - tiles.starts.back() < most && kind == class_of(plan, classes, tiles.receivers[i - 1])) continue;
-    if (is_new_part || (parts == 1 && workers > 1)) tiles.first_tiles.push_back(tiles.starts.size());
-    tiles.starts.push_back(i);
-    part = own_part;
-    // The last tiles that threads take are smaller, so that all finish together.
-    if (parts == 1 && workers > 1) most = std::min(most, ((count - i) / (2 * workers * TILE_ROWS) + 1) * TILE_ROWS);
-  }
-  tiles.first_tiles.push_back(tiles.starts.size());
-  tiles.starts.push_back(count);
-  return tiles;
+const int64_t* index_of(const Tensors& tensors, int64_t tensor) {
+  return tensor < 0 ? nullptr : static_cast<const int64_t*>(tensors.data[tensor]);
 }
 
-// A tile's visits, from `begin` to `end`. If the rows that they read of the kernel's table overflow the cache, the tile is
-// swept several times, each time for a range of those rows. All its receivers then share each fetch of a row.
-Numbers swept(const Kernel& kernel, const Arguments& arguments, const Numbers& order, int64_t begin, int64_t end, int64_t receivers) {
-  constexpr int64_t FEWEST_VISITS = 5;  // of a receiver in a sweep, on average
-  Numbers visits = counting(end - begin, begin);
-  if (kernel.table < 0 || !roomy_cache()) return visits;
-  const Operand& table = *std::find_if(kernel.operands, kernel.operands + kernel.num_inputs,
-                                       [&](const Operand& input) { return input.addressing == kernel.table; });
-  const int64_t rows = arguments.operand_rows[&table - kernel.operands];
-  if (rows > 4 * (end - begin)) return visits;  // few would be read twice
-  const auto row = [&](int64_t visit) { return arguments.indices[kernel.table][order[visit]]; };
-  Numbers rank(rows + 1);
-  for (int64_t visit : visits) rank[row(visit) + 1] = 1;
-  std::partial_sum(rank.begin(), rank.end(), rank.begin());
-  const int64_t wanted = 3 * rank[rows] * table.size * kernel.element_bytes / roomy_cache() + 1;
-  const int64_t sweeps = std::min(wanted, (end - begin) / (receivers * FEWEST_VISITS));
-  if (sweeps < 2) return visits;
-  return sorted_by(visits, sweeps, [&](int64_t visit) { return rank[row(visit)] * sweeps / rank[rows]; });
+// Calls `use` with each step and each of its operands, and with whether that is an output.
+template <class Use>
+void each_place(const Program& program, Use use) {
+  for (const Step* step = program.steps; step < program.steps + program.num_steps; ++step)
+    for (int64_t i = 0; i < step->num_operands; ++i) use(*step, step->places[i], i >= step->num_inputs);
+}
+
+void check(const Program& program, const Tensors& tensors) {
+  const auto expect = [&](int64_t tensor, int64_t bytes) {
+    if (tensors.bytes[tensor] != bytes) throw std::invalid_argument("tensor " + std::to_string(tensor) + " of a program has the wrong size");
+  };
+  std::set<std::pair<int64_t, int64_t>> bounds{{program.receivers, tensors.atoms}};
+  each_place(program, [&](const Step& step, const Place& place, bool is_output) {
+    const int64_t rows = step.on_edges ? tensors.edges : tensors.atoms;
+    if (place.addressing >= 0) expect(place.addressing, rows * sizeof(int64_t));
+    if (place.tensor == NO_TENSOR) return;
+    if (place.addressing < 0) expect(place.tensor, (place.addressing == SHARED ? 1 : rows) * place.row_bytes);
+    else if (is_output && place.addressing == program.receivers) expect(place.tensor, tensors.atoms * place.row_bytes);
+    else bounds.emplace(place.addressing, tensors.bytes[place.tensor] / place.row_bytes);
+  });
+  for (const auto& [index, bound] : bounds)
+    check_index(index_of(tensors, index), tensors.bytes[index] / sizeof(int64_t), bound, [] { return std::string("an operand"); });
+}
+
+// The atoms in the order of the tiles, and the edges that each receives.
+struct Atoms {
+  Order edges;
+  Numbers first_visits;  // by atom, and then their end
+  Numbers kinds, order;
+
+  // Atoms of one element go together, since they share weights and rows of the table. A program that knows no elements
+  // tells them by the first row that they read. Atoms move only within a window, so that neighbours stay near.
+  Atoms(const Program& program, const Tensors& tensors)
+      : edges(index_of(tensors, program.receivers), tensors.edges), first_visits(tensors.atoms + 1), kinds(tensors.atoms),
+        order(counting(tensors.atoms)) {
+    constexpr int64_t WINDOW = 512;
+    const int64_t *receivers = index_of(tensors, program.receivers), *classes = index_of(tensors, program.classes);
+    const int64_t* table = index_of(tensors, program.table.addressing);
+    for (int64_t visit = 0; visit < tensors.edges; ++visit) first_visits[receivers[edges[visit]] + 1] = visit + 1;
+    for (int64_t atom = 0; atom < tensors.atoms; ++atom) {
+      first_visits[atom + 1] = std::max(first_visits[atom + 1], first_visits[atom]);
+      int64_t kind = classes ? classes[atom] : INT64_MAX;
+      if (!classes && table) each_edge(atom, [&](int64_t edge) { kind = std::min(kind, table[edge]); });
+      kinds[atom] = kind;
+    }
+    for (int64_t begin = 0; begin < tensors.atoms; begin += WINDOW)
+      std::stable_sort(order.begin() + begin, order.begin() + std::min(tensors.atoms, begin + WINDOW),
+                       [&](int64_t a, int64_t b) { return kinds[a] < kinds[b]; });
+  }
+
+  template <class Use>
+  void each_edge(int64_t atom, Use use) const {
+    for (int64_t visit = first_visits[atom], end = first_visits[atom + 1]; visit < end; ++visit) use(edges[visit]);
+  }
+};
+
+// A thread takes a chunk of tiles at a time. Both lists end with the number of what they point into.
+struct Cuts {
+  Numbers first_atoms;  // of each tile, in `Atoms::order`
+  Numbers first_tiles;  // of each chunk
+};
+
+// Chunks that scatter need copies of their output, so each thread then gets one share of the work. Otherwise each tile is a chunk.
+Cuts cut_into_tiles(const Program& program, const Atoms& atoms, int64_t workers, bool scatters) {
+  const int64_t count = atoms.order.size(), work = atoms.first_visits[count] + ATOM_IN_EDGES * count;
+  const int64_t fitting = roomy_cache() * 2 / 3 / (program.widest_bytes * BATCH_ROWS + 1) * BATCH_ROWS;
+  int64_t most = std::clamp<int64_t>(fitting, BATCH_ROWS, MOST_ATOMS);
+  Cuts cuts;
+  for (int64_t i = 0, done = 0, share = -1; i < count; ++i) {
+    const int64_t atom = atoms.order[i], own_work = atoms.first_visits[atom + 1] - atoms.first_visits[atom] + ATOM_IN_EDGES;
+    const int64_t own_share = scatters ? (done + own_work / 2) * workers / work : 0, size = i ? i - cuts.first_atoms.back() : 0;
+    done += own_work;
+    const bool is_new_element = i && program.classes != NO_TENSOR && atoms.kinds[atom] != atoms.kinds[atoms.order[i - 1]];
+    if (own_share == share && size < (is_new_element ? most / 2 : most)) continue;
+    if (own_share != share || !scatters) cuts.first_tiles.push_back(cuts.first_atoms.size());
+    cuts.first_atoms.push_back(i);
+    share = own_share;
+    // The last tiles that threads take are smaller, so that all finish together.
+    if (!scatters && workers > 1) most = std::min(most, ((count - i) / (2 * workers * TILE_ROWS) + 1) * TILE_ROWS);
+  }
+  if (!count) cuts.first_tiles.push_back(0);  // one empty chunk still has to clear the sums
+  cuts.first_tiles.push_back(cuts.first_atoms.size());
+  cuts.first_atoms.push_back(count);
+  return cuts;
+}
+
+// One tile at a time. Each thread keeps its own, because fresh pages would cost more than filling them.
+class Tile {
+ public:
+  void take(const Program& program, const Tensors& tensors, const Atoms& all, int64_t begin, int64_t end) {
+    atoms.assign(all.order.begin() + begin, all.order.begin() + end);
+    edges.clear(), receivers.clear();
+    for (size_t i = 0; i < atoms.size(); ++i) {
+      all.edges.append(all.first_visits[atoms[i]], all.first_visits[atoms[i] + 1], edges);
+      receivers.resize(edges.size(), i);
+    }
+    if (const Place& table = program.table; table.tensor != NO_TENSOR)
+      follow_table(index_of(tensors, table.addressing), tensors.bytes[table.tensor] / table.row_bytes, table.row_bytes);
+    own_atoms = counting(atoms.size()), own_edges = counting(edges.size());
+    const size_t lines = (program.atom_bytes * atoms.size() + program.edge_bytes * edges.size()) / sizeof(Line);
+    if (lines > memory.size()) memory = std::vector<Line>(lines + lines / 8);
+  }
+
+  template <class Targets>
+  void run(const Program& program, const Tensors& tensors, const Step& step, const Targets& targets) {
+    const Numbers& rows = step.on_edges ? edges : atoms;
+    pointers.start(step.num_operands, rows.size());
+    for (int64_t i = 0; i < step.num_operands; ++i) {
+      const Place& place = step.places[i];
+      const bool is_whole = place.tensor != NO_TENSOR, is_output = i >= step.num_inputs;
+      const bool by_receiver = place.addressing == program.receivers, of_atoms = by_receiver || !step.on_edges;
+      char* const data = is_whole ? static_cast<char*>(tensors.data[place.tensor]) : own_memory(program, place, of_atoms);
+      if (is_output && by_receiver)
+        for (int64_t row : is_whole ? atoms : own_atoms) std::memset(data + row * place.row_bytes, 0, place.row_bytes);
+      if (is_whole)
+        pointers.add(rows, data, place.addressing == SHARED ? 0 : place.row_bytes, index_of(tensors, place.addressing), targets.of(place.tensor));
+      else
+        pointers.add(by_receiver ? receivers : of_atoms ? own_atoms : own_edges, data, place.row_bytes, nullptr);
+    }
+    if (!rows.empty()) step.run(pointers.rows(), rows.size());
+  }
+
+ private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+
+  char* own_memory(const Program& program, const Place& place, bool of_atoms) {
+    char* const first = reinterpret_cast<char*>(memory.data());
+    return of_atoms ? first + place.offset * atoms.size() : first + program.atom_bytes * atoms.size() + place.offset * edges.size();
+  }
+
+  // Puts each atom's edges in the order of their rows in the table. If the rows that they read overflow the cache, the
+  // tile is swept several times, each time for a range of those rows. All its atoms then share each fetch of a row.
+  void follow_table(const int64_t* table, int64_t rows, int64_t row_bytes) {
+    constexpr int64_t FEWEST_VISITS = 5;  // of an atom in a sweep, on average
+    const int64_t visits = edges.size(), count = atoms.size();
+    if (!visits || rows > 8 * visits) return;  // few would be read twice
+    const Numbers by_row = sorted_by(visits, rows, [&](int64_t visit) { return table[edges[visit]]; });
+    Numbers keys(visits);
+    for (int64_t i = 1; i < visits; ++i) keys[i] = keys[i - 1] + (table[edges[by_row[i]]] != table[edges[by_row[i - 1]]]);
+    const int64_t used = keys.back() + 1, wanted = roomy_cache() ? 3 * used * row_bytes / roomy_cache() + 1 : 1;
+    const int64_t sweeps = std::max<int64_t>(1, std::min(wanted, visits / (count * FEWEST_VISITS)));
+    const int64_t rows_in_sweep = (used - 1) / sweeps + 1;
+    for (int64_t i = 0, sweep = 0; i < visits; ++i) {
+      sweep += keys[i] >= (sweep + 1) * rows_in_sweep;
+      keys[i] = sweep * count + receivers[by_row[i]];
+    }
+    const Numbers order = sorted_by(visits, sweeps * count, [&](int64_t i) { return keys[i]; });
+    for (Numbers* numbers : {&edges, &receivers}) {
+      for (int64_t i = 0; i < visits; ++i) keys[i] = (*numbers)[by_row[order[i]]];
+      numbers->swap(keys);
+    }
+  }
+
+  Numbers atoms, edges;                     // their rows in whole tensors
+  Numbers own_atoms, own_edges, receivers;  // and in the tile's memory. The last has one for each edge
+  std::vector<Line> memory;
+  RowPointers pointers;
+};
+
+Tile& tile_of_this_thread() {
+  thread_local Tile tile;
+  return tile;
 }
 
 template <class T>
-void run_in_tiles(const Kernel& kernel, const Arguments& arguments, const Tiling& tiling) {
-  const Plan& plan = plan_of(tiling.plan);
-  const int64_t rows = arguments.rows, size = kernel.operands[tiling.operand].size;
-  const int64_t output = tiling.operand - kernel.num_inputs;  // negative if the product comes first
-  const int64_t workers = arguments.threads.worth(rows * kernel.work, rows);
-  const auto visits = visits_of(kernel, arguments);
-  const Numbers& order = visits->order;
-  const int64_t fitting = roomy_cache() * 2 / 3 / (size * sizeof(T) * BATCH_ROWS + 1) * BATCH_ROWS;
-  const int64_t most = std::clamp<int64_t>(fitting, BATCH_ROWS, MOST_RECEIVERS);
-  const Tiles tiles = cut_into_tiles(visits->groups, plan, tiling.classes, most, workers, scatters(kernel) ? workers : 1);
-  Numbers cuts;
-  for (int64_t tile : tiles.first_tiles) cuts.push_back(tiles.first_visits[tiles.starts[tile]]);
-  if (cuts.size() == 1) cuts.push_back(0);  // with no edges, one empty chunk still has to clear the sums
-  Sums<T> sums(kernel, arguments, order, cuts, output);
-
-  T* const whole = static_cast<T*>(arguments.operands[tiling.operand]);
-  const int64_t width = output < 0 ? plan.input_size : plan.output_size;
-  Numbers place(arguments.operand_rows[tiling.operand], -1);  // for each receiver, its row in its tile
-  Numbers places(output < 0 ? rows : 0);                      // the same for each edge
-  for (size_t tile = 0; tile + 1 < tiles.starts.size(); ++tile)
-    for (int64_t i = tiles.starts[tile]; i < tiles.starts[tile + 1]; ++i) place[tiles.receivers[i]] = i - tiles.starts[tile];
-  for (size_t atom = 0; output >= 0 && atom < place.size(); ++atom)
-    if (place[atom] < 0) std::fill_n(whole + atom * width, width, T(0));
-  std::vector<const int64_t*> indices;
-  for (int64_t i = 0; i < kernel.num_inputs + kernel.num_outputs; ++i)
-    while (int64_t(indices.size()) <= kernel.operands[i].addressing) indices.push_back(arguments.indices[indices.size()]);
-  if (output < 0) indices[kernel.group] = places.data();
-
-  const auto run_tile = [&](int64_t tile, T* messages) {
-    const int64_t first = tiles.starts[tile], count = tiles.starts[tile + 1] - first;
-    const Numbers own = swept(kernel, arguments, order, tiles.first_visits[first], tiles.first_visits[first + count], count);
-    const Numbers edges = gathered(order.data(), own), groups = gathered(visits->groups.data(), own);
-    std::vector<std::vector<void*>> own_targets(kernel.num_outputs);
-    std::vector<void* const*> targets;
-    for (int64_t i = 0; i < kernel.num_outputs; ++i) {
-      if (sums.targets[i]) own_targets[i] = gathered(sums.targets[i], own);
-      if (i == output) {
-        own_targets[i].resize(own.size());
-        for (size_t visit = 0; visit < own.size(); ++visit) own_targets[i][visit] = messages + place[groups[visit]] * size;
-      }
-      targets.push_back(own_targets[i].data());
-    }
-    std::vector<const void*> inputs(arguments.operands, arguments.operands + kernel.num_inputs);
-    T *in_tile[MOST_RECEIVERS], *in_whole[MOST_RECEIVERS];
-    for (int64_t r = 0; r < count; ++r) in_tile[r] = messages + r * size, in_whole[r] = whole + tiles.receivers[first + r] * width;
-    const int64_t kind = class_of(plan, tiling.classes, tiles.receivers[first]);
-    if (output < 0) {
-      inputs[tiling.operand] = messages;
-      for (size_t visit = 0; visit < own.size(); ++visit) places[edges[visit]] = place[groups[visit]];
-      multiply_rows<T>(plan, tiling.weights, kind, in_whole, in_tile, count);
-    } else {
-      std::fill_n(messages, count * size, T(0));
-    }
-    const Job job{inputs.data(), indices.data(), arguments.operands + kernel.num_inputs, targets.data(), edges.data(), groups.data()};
-    kernel.run(job, 0, own.size());
-    if (output >= 0) multiply_rows<T>(plan, tiling.weights, kind, in_tile, in_whole, count);
+void run(const Program& program, const Tensors& tensors) {
+  const int64_t workers = tensors.threads.worth((tensors.edges + ATOM_IN_EDGES * tensors.atoms) * program.work, tensors.atoms);
+  std::vector<Place> scattered;
+  each_place(program, [&](const Step&, const Place& place, bool is_output) {
+    if (is_output && place.addressing != PER_ROW && place.addressing != program.receivers) scattered.push_back(place);
+  });
+  const Atoms atoms(program, tensors);
+  const Cuts cuts = cut_into_tiles(program, atoms, workers, !scattered.empty());
+  const int64_t chunks = cuts.first_tiles.size() - 1;
+  const auto each_edge = [&](int64_t chunk, auto use) {
+    const auto first = [&](int64_t chunk) { return cuts.first_atoms[cuts.first_tiles[chunk]]; };
+    for (int64_t i = first(chunk); i < first(chunk + 1); ++i) atoms.each_edge(atoms.order[i], use);
   };
+  Sums<T> sums;
+  for (const Place& place : scattered)
+    sums.outputs.try_emplace(place.tensor, tensors.data[place.tensor], tensors.bytes[place.tensor] / place.row_bytes,
+                             place.row_bytes / sizeof(T), index_of(tensors, place.addressing), chunks, each_edge);
 
-  const int64_t room = (std::min<int64_t>(most, tiles.receivers.size()) * size * sizeof(T) / 64 + 1) * 64, chunks = cuts.size() - 1;
-  // Aligned by hand: glibc often cannot reuse the blocks of aligned_alloc, and the heap then grows from call to call.
-  const std::unique_ptr<char[]> memory(new char[workers * room + 64]);
-  char* const aligned = memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % 64;
-  std::atomic<int64_t> taken{0};
-  for_each_chunk(arguments.threads, workers, workers, [&](int64_t worker) {
-    for (int64_t chunk; (chunk = taken++) < chunks;) {
-      sums.prepare(chunk);
-      if (rows)
-        for (int64_t tile = tiles.first_tiles[chunk]; tile < tiles.first_tiles[chunk + 1]; ++tile)
-          run_tile(tile, reinterpret_cast<T*>(aligned + worker * room));
+  for_each_chunk(tensors.threads, workers, chunks, [&](int64_t chunk) {
+    Tile& tile = tile_of_this_thread();
+    const auto targets = sums.prepare(chunk);
+    for (int64_t i = cuts.first_tiles[chunk]; i < cuts.first_tiles[chunk + 1]; ++i) {
+      tile.take(program, tensors, atoms, cuts.first_atoms[i], cuts.first_atoms[i + 1]);
+      for (int64_t step = 0; step < program.num_steps; ++step) tile.run(program, tensors, program.steps[step], targets);
     }
   });
-  sums.merge(arguments.threads, workers);
+  sums.merge(tensors.threads, workers, chunks);
 }
 
 }  // namespace
 
-void launch(const Kernel& kernel, const Arguments& arguments, const Tiling& tiling) {
-  check_indices(kernel, arguments);
-  (kernel.element_bytes == sizeof(float) ? run_in_tiles<float> : run_in_tiles<double>)(kernel, arguments, tiling);
+void launch(const Program& program, const Tensors& tensors) {
+  check(program, tensors);
+  program.element_bytes == sizeof(float) ? run<float>(program, tensors) : run<double>(program, tensors);
 }
 
 }  // namespace equi_export

@@ -1,0 +1,1 @@
+"""Running CPU convolutions, and the ops around them, for one tile of atoms at a time."""

@@ -1,0 +1,68 @@
+"""Keeping the edges' harmonics, and their gradients, inside each program that uses them.
+
+They are several times as wide as the vectors that they come from, and quick to compute again.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from equi_export.compiler.tiling.tasks import Operand, Tiling, is_wide, maker_of
+from equi_export.kernels.schedule import Problem
+from equi_export.polynomial.form import PER_ROW
+from equi_export.polynomial.weights import is_linear_in
+
+aten = torch.ops.aten
+
+
+def recipe_of(value: fx.Node, tiling: Tiling) -> list[fx.Node]:
+    """Return the steps that make a wide value of the edges from narrow ones alone, or none if it is no such value."""
+    task = tiling.task(maker_of(value))
+    if task is None or not task.on_edges or not is_wide(value) or len(task.outputs) > 1:
+        return []
+    if any(operand.index != PER_ROW for operand in task.inputs + task.outputs):
+        return []
+    recipes = [recipe_of(x.value, tiling) for x in task.inputs if is_wide(x.value)]
+    return [*(node for recipe in recipes for node in recipe), maker_of(value)] if all(recipes) else []
+
+
+def narrow_before_adding(graph: fx.Graph, tiling: Tiling) -> None:
+    """Take each convolution's gradient of the harmonics to one of the vectors, and add those in their place."""
+    total: Any
+    for total in reversed(graph.find_nodes(op="call_function", target=aten.add.Tensor)):
+        task = tiling.task(total)
+        if task is None or not task.on_edges or [is_wide(x.value) and x.index for x in task.inputs] != [PER_ROW] * 2:
+            continue
+        if chain := _linear_way_to_a_narrow_value(total, tiling):
+            with graph.inserting_before(chain[-1]):
+                added = graph.call_function(aten.add.Tensor, tuple(_copy(chain, {total: x}) for x in total.args))
+            chain[-1].replace_all_uses_with(added, propagate_meta=True)
+            for node in reversed([total, *chain]):
+                graph.erase_node(node)
+
+
+def _linear_way_to_a_narrow_value(value: fx.Node, tiling: Tiling) -> list[fx.Node]:
+    chain: list[fx.Node] = []
+    while is_wide(value):
+        task = tiling.task(user := next(iter(value.users))) if len(value.users) == 1 else None
+        if task is None or [x.value for x in task.inputs].count(value) != 1:
+            return []
+        if any(x.index != PER_ROW for x in task.inputs + task.outputs) or len(task.outputs) > 1:
+            return []
+        if isinstance(task.work, Problem):
+            is_linear = is_linear_in(task.work.polynomial, task.inputs.index(Operand(value, PER_ROW)))
+        else:
+            is_linear = user.target is aten.mul.Tensor
+        if not is_linear:
+            return []
+        value = task.outputs[0].value
+        chain += [user, value] if value.target is operator.getitem else [user]
+    return chain
+
+
+def _copy(chain: list[fx.Node], copies: dict[fx.Node, fx.Node]) -> fx.Node:
+    for node in chain:
+        copies[node] = node.graph.node_copy(node, lambda x: copies.get(x, x))
+    return copies[chain[-1]]
