@@ -151,9 +151,11 @@ class Calculator(calculator.Calculator):
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         """Return what has changed since the last calculation. "info" stands for an extra input, such as a charge."""
-        # ASE's comparison within `tol` is slow, so it gets only the properties that are not exactly equal.
-        unchanged = [] if self.atoms is None else _equal_properties(self.atoms, atoms)
-        changes = calculator.compare_atoms(self.atoms, atoms, tol, {*unchanged, *self.ignored_changes})
+        # ASE's comparison within `tol` is slow, so it gets neither the positions nor what is exactly equal.
+        settled = {} if self.atoms is None else _settled_changes(self.atoms, atoms, tol)
+        found = calculator.compare_atoms(self.atoms, atoms, tol, {*settled, *self.ignored_changes})
+        found += [name for name, differs in settled.items() if differs and name not in self.ignored_changes]
+        changes = [name for name in calculator.all_changes if name in found]
         return changes or ["info"] * (not all(map(np.array_equal, self._extras, self._extras_of(atoms))))
 
     def _extras_of(self, atoms: Atoms) -> list[np.ndarray]:
@@ -305,7 +307,11 @@ def _properties(packages: Sequence[Runner]) -> list[str]:
     return [*_TOTALS, *per_atom, *committee.SPREADS * is_committee, *shared, *flux]
 
 
-def _equal_properties(first: Atoms, second: Atoms) -> list[str]:
+def _settled_changes(first: Atoms, second: Atoms, tol: float) -> dict[str, bool]:
+    """Say whether each property has changed, for those of which a glance tells."""
     ours, theirs = ({"cell": atoms.cell.array, "pbc": atoms.pbc, **atoms.arrays} for atoms in (first, second))
     shared = [name for name in calculator.all_changes if name in ours and name in theirs]
-    return [name for name in shared if np.array_equal(ours[name], theirs[name])]
+    settled = {name: False for name in shared if np.array_equal(ours[name], theirs[name])}
+    if "positions" not in settled and len(first) == len(second):
+        settled["positions"] = not np.abs(first.positions - second.positions).max() <= tol
+    return settled

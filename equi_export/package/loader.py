@@ -202,7 +202,8 @@ def call_from_host(package: Package, inputs: Sequence[torch.Tensor], wanted: Seq
 
     The caller has checked them. On a GPU a bad value would fail an assertion, and end the CUDA context.
     """
-    outputs = package._structured(package._run([x.to(package.device, non_blocking=True) for x in inputs]))
+    flat = package._run([x.to(package.device, non_blocking=True) for x in inputs])
+    outputs = {field["name"]: y for field, y in zip(package.manifest["outputs"], flat)}
     return [outputs[name].cpu() for name in wanted]
 
 

@@ -90,7 +90,7 @@ class Polynomial:
         """The slots of inputs that a term's factors are, or are defined from."""
         slots = set(monomial.factors)
         while defined := {slot for slot in slots if slot.operand < 0}:
-            slots = (slots - defined).union(*(factors for slot in defined for factors in self._defined[slot]))
+            slots = (slots - defined).union(*(factors for slot in defined for factors in self._defined.get(slot, ())))
         return slots
 
     def backward(self, wanted: Sequence[int], given: Sequence[int]) -> Polynomial:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from equi_export.polynomial.form import Definition, Monomial, Polynomial, Slot
 
-_VALUE, _SLOPE, _PRODUCT = -1, -2, -3
+_VALUE, SLOPE, _PRODUCT = -1, -2, -3
 # Of the polynomials in a table.
 DEGREE = 5
 # A packed table holds quartics in four float32 words. The last coefficient has only a sign, an exponent and four more
@@ -106,7 +106,7 @@ class RadialWeights:
 
         slope, value = coefficients[-1], step(_VALUE, coefficients[-1], coefficients[-2])
         for coefficient in reversed(coefficients[:-2]):
-            slope, value = step(_SLOPE, slope, value), step(_VALUE, value, coefficient)
+            slope, value = step(SLOPE, slope, value), step(_VALUE, value, coefficient)
         return value, slope
 
     def forward(self) -> Polynomial:

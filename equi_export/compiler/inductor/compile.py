@@ -196,6 +196,9 @@ def _options(native: NativeCode, folder: Path) -> dict[str, Any]:
     # Precompiling torch's headers costs twice what it saves in one compile.
     if not next(_COMPILES) and not inductor.PRECOMPILED_HEADERS.is_dir():
         options["aot_inductor.precompile_headers"] = False
+    if native.keeps_memory:
+        # Inductor would leave a loop over edges scalar for its lookups, though exponentials take most of its time.
+        options["cpp.enable_tiling_heuristics"] = False
     if native.has_loops:
         # A loop that never runs returns its inputs' memory, which Inductor takes to be free by then.
         options |= {"allow_buffer_reuse": False, "inplace_buffers": False}

@@ -3,13 +3,15 @@
 They are several times as wide as the vectors that they come from, and quick to compute again.
 """
 
+import dataclasses
 import operator
 from typing import Any
 
 import torch
 from torch import fx
 
-from equi_export.compiler.tiling.tasks import Operand, Tiling, is_wide, maker_of
+from equi_export.compiler.tiling.tasks import KERNEL, Operand, Tiling, is_wide, maker_of
+from equi_export.kernels.registry import lookup, register
 from equi_export.kernels.schedule import Problem
 from equi_export.polynomial.form import PER_ROW
 from equi_export.polynomial.weights import is_linear_in
@@ -41,6 +43,34 @@ def narrow_before_adding(graph: fx.Graph, tiling: Tiling) -> None:
             chain[-1].replace_all_uses_with(added, propagate_meta=True)
             for node in reversed([total, *chain]):
                 graph.erase_node(node)
+
+
+def drop_unread_gradients(graph: fx.Graph, tiling: Tiling) -> None:
+    """Take from each convolution the gradients of harmonics that no vector changes, such as that of degree 0."""
+    kernel: Any
+    for kernel in graph.find_nodes(op="call_function", target=KERNEL):
+        task: Any = tiling.task(kernel)
+        for number, (value, index) in enumerate(task.outputs if task and task.convolves else ()):
+            if index == PER_ROW and (read := _columns_that_count(value, tiling)) is not None:
+                whole = lookup(kernel.args[0])
+                terms = [
+                    (m, c)
+                    for m, c in whole.terms
+                    if m.output.operand != number or m.output.stride or m.output.offset in read
+                ]
+                kernel.update_arg(0, register(dataclasses.replace(whole, terms=tuple(terms))))
+
+
+def _columns_that_count(value: fx.Node, tiling: Tiling) -> set[int] | None:
+    """Return the columns of a wide value that a kernel reads, if that is all that becomes of it after any factors."""
+    for node in _linear_way_to_a_narrow_value(value, tiling):
+        task: Any = tiling.task(node)
+        if node.target is KERNEL:
+            operand = task.inputs.index(Operand(value, PER_ROW))
+            slots = {(m.channels, f) for m, _ in task.work.polynomial.terms for f in m.factors if f.operand == operand}
+            return {slot.column(channel) for channels, slot in slots for channel in range(channels)}
+        value = node
+    return None
 
 
 def _linear_way_to_a_narrow_value(value: fx.Node, tiling: Tiling) -> list[fx.Node]:

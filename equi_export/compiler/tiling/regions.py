@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from equi_export.compiler.tiling.harmonics import narrow_before_adding, recipe_of
+from equi_export.compiler.tiling.harmonics import drop_unread_gradients, narrow_before_adding, recipe_of
 from equi_export.compiler.tiling.places import program_of
 from equi_export.compiler.tiling.tasks import KERNEL, Task, Tiling, is_wide, maker_of, width
 from equi_export.kernels.cpp.program import Formula
@@ -25,6 +25,7 @@ def tile_convolutions(module: fx.GraphModule) -> None:
     tilings = filter(None, map(Tiling.of, graph.find_nodes(op="call_function", target=KERNEL)))
     for tiling in dict.fromkeys(tilings):
         narrow_before_adding(graph, tiling)
+        drop_unread_gradients(graph, tiling)
         regions = _regions(graph, tiling)
         early = _side_results(graph, frozenset().union(*regions))
         for number, region in enumerate(regions):

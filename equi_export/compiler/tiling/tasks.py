@@ -22,8 +22,8 @@ _FORMULAS = {
     aten.mul.Tensor: "{0} * {1}",
     aten.div.Tensor: "{0} / {1}",
     aten.neg.default: "-{0}",
-    aten.silu.default: "{0} / (1 + std::exp(-{0}))",
-    aten.silu_backward.default: "{0} / (1 + std::exp(-{1})) * (1 + {1} / (1 + std::exp({1})))",
+    aten.silu.default: "{0} * sigmoid({0})",
+    aten.silu_backward.default: "{0} * silu_slope({1})",
 }
 # A value of an edge that is no wider than its vector costs little memory, and Inductor is quicker at it.
 _NARROW = 3

@@ -79,9 +79,9 @@ struct Step {
 struct Program {
   int64_t element_bytes, work, num_steps;
   const Step* steps;
-  int64_t receivers, classes;  // tensors. There may be none of classes
-  Place table;                 // the widest that a convolution reads, if there is any
-  int64_t atom_bytes, edge_bytes, widest_bytes;  // of the values that exist only in a tile
+  int64_t receivers, classes;      // tensors. There may be none of classes
+  Place table;                     // the widest that a convolution reads, if there is any
+  int64_t atom_bytes, edge_bytes;  // of the values that exist only in a tile
 };
 
 struct Tensors {

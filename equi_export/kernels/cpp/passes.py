@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 from equi_export.kernels.schedule import Problem, Schedule
 from equi_export.polynomial.form import PER_ROW, Monomial, Slot, Term
+from equi_export.polynomial.weights import SLOPE
 
 # Of 32 registers: the products that a forward pass sums, and the sums over channels of a backward pass.
-_MOST_PRODUCTS, _MOST_CHANNEL_SUMS = 26, 8
+_MOST_PRODUCTS, _MOST_CHANNEL_SUMS = 21, 8
 
 Piece = tuple[Term, ...]
+# The operand of a sum that some pieces add to, and a later piece reads. It is never stored.
+STAND_IN = -9
 
 
 class ProductPass(NamedTuple):
@@ -73,8 +76,24 @@ def channel_passes(problem: Problem, plan: Schedule, terms: Sequence[Term]) -> l
         most = max(_MOST_CHANNEL_SUMS, len(_channel_sums(path)))
         if not passes or len(_channel_sums(itertools.chain(*passes[-1], path))) > most:
             passes.append([])
-        passes[-1] += _by_sender(problem, plan, path)
+        passes[-1] += _with_slope_last(_by_sender(problem, plan, path))
     return passes
+
+
+def _with_slope_last(pieces: list[Piece]) -> list[Piece]:
+    """Sum what a path's slope multiplies through all its pieces, in a stand-in, and multiply once in a further piece."""
+    sloped = {(m._replace(factors=(f,))) for piece in pieces for m, _ in piece for f in m.factors if f.operand == SLOPE}
+    if len(sloped) != 1 or len(pieces) == 1:
+        return pieces
+    [last] = sloped
+    [slope] = last.factors
+    stand_in = slope._replace(operand=STAND_IN)
+
+    def without_slope(m: Monomial) -> Monomial:
+        return Monomial(m.channels, stand_in, tuple(f for f in m.factors if f != slope)) if slope in m.factors else m
+
+    summing = [tuple((without_slope(m), c) for m, c in piece) for piece in pieces]
+    return [*summing, ((last._replace(factors=(stand_in, slope)), 1.0),)]
 
 
 def _channel_sums(terms: Iterable[Term]) -> list[Slot]:

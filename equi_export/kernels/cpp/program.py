@@ -11,6 +11,11 @@ from equi_export.polynomial.form import PER_ROW
 
 NO_TENSOR = -1
 FLAGS = ("-fopenmp-simd",)
+# What a formula may call.
+_FUNCTIONS = """
+T sigmoid(T x) { return 1 / (1 + std::exp(-x)); }
+T silu_slope(T x) { const T s = sigmoid(x); return s * (1 + x * (1 - s)); }
+"""
 
 
 class Place(NamedTuple):
@@ -64,17 +69,15 @@ class Program:
     @cached_property
     def _definition(self) -> str:
         lines = ["namespace {", "using namespace equi_export;"]
-        lines.append(f"using T = {'float' if self.dtype == 'float32' else 'double'};")
+        lines += [f"using T = {'float' if self.dtype == 'float32' else 'double'};", _FUNCTIONS]
         steps = []
         for i, (work, on_edges, inputs, outputs) in enumerate(self.steps):
             lines += [f"void run{i}(Rows rows, int64_t visits) {{", *_body(work), "}"]
             lines.append(f"const Place places{i}[] = {braces(*(braces(*place) for place in inputs + outputs))};")
             steps.append(braces(f"run{i}", int(on_edges), len(inputs), len(inputs + outputs), f"places{i}"))
         on_edges_work = sum(step.work.work for step in self.steps if step.on_edges and isinstance(step.work, Problem))
-        own = [place.row_bytes for step in self.steps for place in step.outputs if place.tensor == NO_TENSOR]
-        sizes = (self.atom_bytes, self.edge_bytes, max(own, default=0))
         tensors = (self.receivers, self.classes, braces(*self._widest_table))
-        fields = braces("sizeof(T)", on_edges_work, len(steps), "steps", *tensors, *sizes)
+        fields = braces("sizeof(T)", on_edges_work, len(steps), "steps", *tensors, self.atom_bytes, self.edge_bytes)
         return "\n".join(
             [*lines, f"const Step steps[] = {braces(*steps)};", f"constexpr Program program{fields};", "}"]
         )

@@ -5,7 +5,7 @@ from importlib import resources
 
 from equi_export.kernels.cpp import streaming
 from equi_export.kernels.cpp.dialect import CppDialect, steady_inputs
-from equi_export.kernels.cpp.passes import Piece, ProductPass, channel_passes, product_passes
+from equi_export.kernels.cpp.passes import STAND_IN, Piece, ProductPass, channel_passes, product_passes
 from equi_export.kernels.schedule import Problem, Schedule, schedule
 from equi_export.polynomial.form import PER_ROW, Term
 
@@ -168,13 +168,14 @@ def _channels_innermost(problem: Problem, plan: Schedule, dialect: CppDialect, p
         emitter = dialect.emitter(last_use)
         read = {slot for piece in pieces for m, _ in piece for slot in problem.polynomial.read_by(m)}
         emitter.loaded = {slot: emitter.define(dialect.load(slot)) for slot in sorted(read) if not slot.stride}
+        emitter.loaded |= {slot: name for slot, name in dialect.held.items() if slot.operand == STAND_IN}
         before = len(emitter.lines)
         for piece in pieces:
             emitter.add(piece)
             emitter.lines += [
                 f"lanes.add<{slot.stride}>(y{slot.operand}, {slot.offset}, {name});"
                 for slot, name in dialect.held.items()
-                if last_use[slot] is piece
+                if last_use[slot] is piece and slot.operand != STAND_IN
             ]
         prefetches = [] if number else streaming.prefetches(problem, plan, dialect.channels, 0, 1)
         body += ["{", *emitter.lines[:before], *each_tile, *prefetches]

@@ -7,7 +7,8 @@
 namespace equi_export {
 namespace {
 
-constexpr int64_t MOST_ATOMS = 48;
+// A full tile has as many atoms as half the cache holds, within these. With fewer, fetching the weights takes too long.
+constexpr int64_t FEWEST_ATOMS = 18, MOST_ATOMS = 48;
 // The steps on an atom take about as long as those on this many edges.
 constexpr int64_t ATOM_IN_EDGES = 20;
 
@@ -89,8 +90,8 @@ struct Cuts {
 // Chunks that scatter need copies of their output, so each thread then gets one share of the work. Otherwise each tile is a chunk.
 Cuts cut_into_tiles(const Program& program, const Atoms& atoms, int64_t workers, bool scatters) {
   const int64_t count = atoms.order.size(), work = atoms.first_visits[count] + ATOM_IN_EDGES * count;
-  const int64_t fitting = roomy_cache() * 2 / 3 / (program.widest_bytes * BATCH_ROWS + 1) * BATCH_ROWS;
-  int64_t most = std::clamp<int64_t>(fitting, BATCH_ROWS, MOST_ATOMS);
+  const int64_t fitting = roomy_cache() / 2 / (program.atom_bytes * TILE_ROWS + 1) * TILE_ROWS;
+  int64_t most = std::clamp(fitting, FEWEST_ATOMS, MOST_ATOMS);
   Cuts cuts;
   for (int64_t i = 0, done = 0, share = -1; i < count; ++i) {
     const int64_t atom = atoms.order[i], own_work = atoms.first_visits[atom + 1] - atoms.first_visits[atom] + ATOM_IN_EDGES;
@@ -159,7 +160,7 @@ class Tile {
   // Puts each atom's edges in the order of their rows in the table. If the rows that they read overflow the cache, the
   // tile is swept several times, each time for a range of those rows. All its atoms then share each fetch of a row.
   void follow_table(const int64_t* table, int64_t rows, int64_t row_bytes) {
-    constexpr int64_t FEWEST_VISITS = 5;  // of an atom in a sweep, on average
+    constexpr int64_t FEWEST_VISITS = 8;  // of an atom in a sweep, on average
     const int64_t visits = edges.size(), count = atoms.size();
     if (!visits || rows > 8 * visits) return;  // few would be read twice
     const Numbers by_row = sorted_by(visits, rows, [&](int64_t visit) { return table[edges[visit]]; });
