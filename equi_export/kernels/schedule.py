@@ -87,6 +87,8 @@ def schedule(problem: Problem, registers: int) -> Schedule:
 
 def heaviest_addressing(problem: Problem) -> int:
     """The index with the most data behind it: grouping by it keeps that data in cache or registers."""
+    if problem.table_addressing >= 0:  # its last index has the receivers, so all its derivatives can share their tiles
+        return max(problem.indices)
     weight: Counter[int] = Counter()
     read = {operand for operand, _ in problem.polynomial.dependencies}
     for i, (k, size) in enumerate(zip(problem.input_addressing, problem.polynomial.input_sizes)):

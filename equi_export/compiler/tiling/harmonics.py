@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from equi_export.compiler.tiling.tasks import KERNEL, Operand, Tiling, is_wide, maker_of
+from equi_export.compiler.tiling.tasks import KERNEL, Operand, Tiling, is_wide, maker_of, width
 from equi_export.kernels.registry import lookup, register
 from equi_export.kernels.schedule import Problem
-from equi_export.polynomial.form import PER_ROW
+from equi_export.polynomial.form import PER_ROW, Slot
 from equi_export.polynomial.weights import is_linear_in
 
 aten = torch.ops.aten
@@ -49,28 +49,23 @@ def drop_unread_gradients(graph: fx.Graph, tiling: Tiling) -> None:
     """Take from each convolution the gradients of harmonics that no vector changes, such as that of degree 0."""
     kernel: Any
     for kernel in graph.find_nodes(op="call_function", target=KERNEL):
-        task: Any = tiling.task(kernel)
-        for number, (value, index) in enumerate(task.outputs if task and task.convolves else ()):
-            if index == PER_ROW and (read := _columns_that_count(value, tiling)) is not None:
-                whole = lookup(kernel.args[0])
-                terms = [
-                    (m, c)
-                    for m, c in whole.terms
-                    if m.output.operand != number or m.output.stride or m.output.offset in read
-                ]
-                kernel.update_arg(0, register(dataclasses.replace(whole, terms=tuple(terms))))
+        task = tiling.task(kernel)
+        for number, (value, _) in enumerate(task.outputs if task and task.convolves else ()):
+            whole, unread = lookup(kernel.args[0]), {Slot(number, column, 0) for column in _unread_columns(value)}
+            if len(kept := tuple(term for term in whole.terms if term[0].output not in unread)) < len(whole.terms):
+                kernel.update_arg(0, register(dataclasses.replace(whole, terms=kept)))
 
 
-def _columns_that_count(value: fx.Node, tiling: Tiling) -> set[int] | None:
-    """Return the columns of a wide value that a kernel reads, if that is all that becomes of it after any factors."""
-    for node in _linear_way_to_a_narrow_value(value, tiling):
-        task: Any = tiling.task(node)
-        if node.target is KERNEL:
-            operand = task.inputs.index(Operand(value, PER_ROW))
-            slots = {(m.channels, f) for m, _ in task.work.polynomial.terms for f in m.factors if f.operand == operand}
-            return {slot.column(channel) for channels, slot in slots for channel in range(channels)}
-        value = node
-    return None
+def _unread_columns(value: Any) -> set[int]:
+    """Follow a value through sums and products, column by column, to the one kernel that reads it."""
+    user: Any = next(iter(value.users)) if len(value.users) == 1 else None
+    if user is not None and user.target in (aten.add.Tensor, aten.mul.Tensor) and width(user) == width(value):
+        return _unread_columns(user)
+    if user is None or user.target is not KERNEL or (polynomial := lookup(user.args[0])).definitions:
+        return set()
+    operands = [i for i, x in enumerate(user.args[2]) if x is value]
+    slots = {(m.channels, f) for m, _ in polynomial.terms for f in m.factors if f.operand in operands}
+    return set(range(width(value))) - {slot.column(u) for channels, slot in slots for u in range(channels)}
 
 
 def _linear_way_to_a_narrow_value(value: fx.Node, tiling: Tiling) -> list[fx.Node]:

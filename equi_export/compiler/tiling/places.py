@@ -32,10 +32,14 @@ def program_of(
         return Place(NO_TENSOR, _padded_bytes(value), addressing, (of_atoms | of_edges)[value])
 
     steps = tuple(Step(*task[:2], tuple(map(place, task.inputs)), tuple(map(place, task.outputs))) for task in tasks)
-    sizes = [max((start + _padded_bytes(x) for x, start in one.items()), default=0) for one in (of_atoms, of_edges)]
     dtype = str(outputs[0].meta["val"].dtype).removeprefix("torch.")
     classes = numbers.get(_classes(tasks), NO_TENSOR)  # type: ignore[arg-type]
-    return Program(dtype, steps, numbers[tiling.receivers], classes, *sizes, tuple(map(width, outputs))), inputs
+    sizes = (_end(of_atoms), _end(of_edges), tuple(map(width, outputs)))
+    return Program(dtype, steps, numbers[tiling.receivers], classes, *sizes), inputs
+
+
+def _end(offsets: dict[fx.Node, int]) -> int:
+    return max((start + _padded_bytes(value) for value, start in offsets.items()), default=0)
 
 
 def _classes(tasks: Sequence[Task]) -> fx.Node | None:

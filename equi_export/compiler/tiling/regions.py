@@ -24,8 +24,8 @@ def tile_convolutions(module: fx.GraphModule) -> None:
     graph = module.graph
     tilings = filter(None, map(Tiling.of, graph.find_nodes(op="call_function", target=KERNEL)))
     for tiling in dict.fromkeys(tilings):
-        narrow_before_adding(graph, tiling)
         drop_unread_gradients(graph, tiling)
+        narrow_before_adding(graph, tiling)
         regions = _regions(graph, tiling)
         early = _side_results(graph, frozenset().union(*regions))
         for number, region in enumerate(regions):
@@ -71,7 +71,7 @@ def _reached(
     start: Iterable[fx.Node], beyond: Callable[[fx.Node], Any], regions: dict[fx.Node, Region]
 ) -> set[fx.Node]:
     """Walk one way through the graph. A region is reached as a whole, since it will be one node."""
-    reached, waiting = set(), list(start)
+    reached, waiting = set[fx.Node](), list(start)
     while waiting:
         if (node := waiting.pop()) not in reached:
             reached.update(own := regions.get(node, [node]))

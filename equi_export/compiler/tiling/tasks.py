@@ -130,7 +130,7 @@ def _of_formula(node: fx.Node, expression: str, arguments: Any, on_edges: bool) 
         if isinstance(argument, int | float) and math.isfinite(argument):
             texts.append(f"T({float(argument)!r})")
             continue
-        value = argument.meta.get("val") if isinstance(argument, fx.Node) else None
+        value: Any = argument.meta.get("val") if isinstance(argument, fx.Node) else None
         if not _is_float(value) or value.dtype != result.dtype:
             return None
         is_per_row = value.ndim == 2 and written_alike(value.shape[0], result.shape[0])

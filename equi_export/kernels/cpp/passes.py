@@ -9,8 +9,10 @@ from equi_export.kernels.schedule import Problem, Schedule
 from equi_export.polynomial.form import PER_ROW, Monomial, Slot, Term
 from equi_export.polynomial.weights import SLOPE
 
-# Of 32 registers: the products that a forward pass sums, and the sums over channels of a backward pass.
-_MOST_PRODUCTS, _MOST_CHANNEL_SUMS = 21, 8
+# Of 32 registers: the products that a forward pass sums, for one path and for several, which need more other values.
+_MOST_OF_A_PATH, _MOST_PRODUCTS = 26, 21
+# And the sums over channels of a backward pass.
+_MOST_CHANNEL_SUMS = 8
 
 Piece = tuple[Term, ...]
 # The operand of a sum that some pieces add to, and a later piece reads. It is never stored.
@@ -29,7 +31,7 @@ def product_passes(problem: Problem, plan: Schedule, terms: Sequence[Term]) -> l
     if problem.table_addressing == PER_ROW or set(problem.output_addressing) != {plan.group}:
         return []
     paths = [_by_product(path) for path in _paths(problem, terms)]
-    if any(len(path) > _MOST_PRODUCTS for path in paths) or not all(m.output.stride for m, _ in terms):
+    if any(len(path) > _MOST_OF_A_PATH for path in paths) or not all(m.output.stride for m, _ in terms):
         return []
     passes: list[dict[tuple[Slot, ...], list[Term]]] = []
     for path in sorted(paths, key=_harmonics, reverse=True):
@@ -81,7 +83,7 @@ def channel_passes(problem: Problem, plan: Schedule, terms: Sequence[Term]) -> l
 
 
 def _with_slope_last(pieces: list[Piece]) -> list[Piece]:
-    """Sum what a path's slope multiplies through all its pieces, in a stand-in, and multiply once in a further piece."""
+    """Sum what a path's slope multiplies through all its pieces, and multiply once in a further piece."""
     sloped = {(m._replace(factors=(f,))) for piece in pieces for m, _ in piece for f in m.factors if f.operand == SLOPE}
     if len(sloped) != 1 or len(pieces) == 1:
         return pieces

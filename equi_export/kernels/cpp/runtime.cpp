@@ -120,9 +120,7 @@ void run(const Kernel& kernel, const Arguments& arguments) {
   const auto cut = [&](int64_t chunk) { return rows * chunk / chunks; };
   const auto index_of = [&](int64_t addressing) { return addressing < 0 ? nullptr : arguments.indices[addressing]; };
   const Order order(index_of(kernel.group), rows);
-  const auto each_row = [&](int64_t chunk, auto use) {
-    for (int64_t visit = cut(chunk), end = cut(chunk + 1); visit < end; ++visit) use(order[visit]);
-  };
+  const auto each_row = [&](int64_t chunk, auto use) { order.each(cut(chunk), cut(chunk + 1), use); };
   const int64_t operands = kernel.num_inputs + kernel.num_outputs;
   Sums<T> sums;
   for (int64_t i = kernel.num_inputs; i < operands; ++i)

@@ -56,18 +56,21 @@ struct Atoms {
   Numbers kinds, order;
 
   // Atoms of one element go together, since they share weights and rows of the table. A program that knows no elements
-  // tells them by the first row that they read. Atoms move only within a window, so that neighbours stay near.
+  // tells them by the first row that they read, if the table is long enough to be of several pairs of elements.
+  // Atoms move only within a window, so that neighbours stay near.
   Atoms(const Program& program, const Tensors& tensors)
       : edges(index_of(tensors, program.receivers), tensors.edges), first_visits(tensors.atoms + 1), kinds(tensors.atoms),
         order(counting(tensors.atoms)) {
-    constexpr int64_t WINDOW = 512;
+    constexpr int64_t WINDOW = 512, MOST_ROWS_OF_A_PAIR = 256;
     const int64_t *receivers = index_of(tensors, program.receivers), *classes = index_of(tensors, program.classes);
     const int64_t* table = index_of(tensors, program.table.addressing);
-    for (int64_t visit = 0; visit < tensors.edges; ++visit) first_visits[receivers[edges[visit]] + 1] = visit + 1;
+    const bool has_pairs = table && tensors.bytes[program.table.tensor] > MOST_ROWS_OF_A_PAIR * program.table.row_bytes;
+    int64_t visits = 0, *__restrict ends = first_visits.data() + 1;
+    edges.each(0, tensors.edges, [&](int64_t edge) { ends[receivers[edge]] = ++visits; });
     for (int64_t atom = 0; atom < tensors.atoms; ++atom) {
       first_visits[atom + 1] = std::max(first_visits[atom + 1], first_visits[atom]);
       int64_t kind = classes ? classes[atom] : INT64_MAX;
-      if (!classes && table) each_edge(atom, [&](int64_t edge) { kind = std::min(kind, table[edge]); });
+      if (!classes && has_pairs) each_edge(atom, [&](int64_t edge) { kind = std::min(kind, table[edge]); });
       kinds[atom] = kind;
     }
     for (int64_t begin = 0; begin < tensors.atoms; begin += WINDOW)
@@ -77,7 +80,7 @@ struct Atoms {
 
   template <class Use>
   void each_edge(int64_t atom, Use use) const {
-    for (int64_t visit = first_visits[atom], end = first_visits[atom + 1]; visit < end; ++visit) use(edges[visit]);
+    edges.each(first_visits[atom], first_visits[atom + 1], use);
   }
 };
 
@@ -163,21 +166,26 @@ class Tile {
     constexpr int64_t FEWEST_VISITS = 8;  // of an atom in a sweep, on average
     const int64_t visits = edges.size(), count = atoms.size();
     if (!visits || rows > 8 * visits) return;  // few would be read twice
-    const Numbers by_row = sorted_by(visits, rows, [&](int64_t visit) { return table[edges[visit]]; });
-    Numbers keys(visits);
-    for (int64_t i = 1; i < visits; ++i) keys[i] = keys[i - 1] + (table[edges[by_row[i]]] != table[edges[by_row[i - 1]]]);
-    const int64_t used = keys.back() + 1, wanted = roomy_cache() ? 3 * used * row_bytes / roomy_cache() + 1 : 1;
+    Numbers sweep_of(rows);
+    for (int64_t edge : edges) sweep_of[table[edge]] = 1;
+    const int64_t used = std::accumulate(sweep_of.begin(), sweep_of.end(), int64_t(0));
+    if (used * row_bytes < roomy_cache() * 2 / 3) return;  // they stay in the cache in any order
+    const int64_t wanted = roomy_cache() ? 3 * used * row_bytes / roomy_cache() + 1 : 1;
     const int64_t sweeps = std::max<int64_t>(1, std::min(wanted, visits / (count * FEWEST_VISITS)));
-    const int64_t rows_in_sweep = (used - 1) / sweeps + 1;
-    for (int64_t i = 0, sweep = 0; i < visits; ++i) {
-      sweep += keys[i] >= (sweep + 1) * rows_in_sweep;
-      keys[i] = sweep * count + receivers[by_row[i]];
+    for (int64_t row = 0, rank = 0; row < rows; ++row)
+      if (sweep_of[row]) sweep_of[row] = rank++ * sweeps / used;
+
+    const Numbers by_row = sorted_by(visits, rows, [&](int64_t visit) { return table[edges[visit]]; });
+    // A second counting sort, which keeps the order of the first within each sweep and atom.
+    const auto key = [&](int64_t visit) { return sweep_of[table[edges[visit]]] * count + receivers[visit]; };
+    Numbers next(sweeps * count + 1), sorted_edges(visits), sorted_receivers(visits);
+    for (int64_t visit = 0; visit < visits; ++visit) ++next[key(visit) + 1];
+    std::partial_sum(next.begin(), next.end(), next.begin());
+    for (int64_t visit : by_row) {
+      const int64_t place = next[key(visit)]++;
+      sorted_edges[place] = edges[visit], sorted_receivers[place] = receivers[visit];
     }
-    const Numbers order = sorted_by(visits, sweeps * count, [&](int64_t i) { return keys[i]; });
-    for (Numbers* numbers : {&edges, &receivers}) {
-      for (int64_t i = 0; i < visits; ++i) keys[i] = (*numbers)[by_row[order[i]]];
-      numbers->swap(keys);
-    }
+    edges.swap(sorted_edges), receivers.swap(sorted_receivers);
   }
 
   Numbers atoms, edges;                     // their rows in whole tensors

@@ -30,16 +30,21 @@ struct Order {
   Numbers sorted;
 
   Order(const int64_t* group, int64_t rows) {
-    if (group && !std::is_sorted(group, group + rows))
+    int64_t signs = 0;  // a loop without a branch is vectorised
+    for (int64_t row = 1; group && row < rows; ++row) signs |= group[row] - group[row - 1];
+    if (signs < 0)
       sorted = sorted_by(rows, *std::max_element(group, group + rows) + 1, [=](int64_t row) { return group[row]; });
   }
 
-  int64_t operator[](int64_t visit) const { return sorted.empty() ? visit : sorted[visit]; }
+  template <class Use>
+  void each(int64_t begin, int64_t end, Use use) const {
+    if (sorted.empty()) for (int64_t visit = begin; visit < end; ++visit) use(visit);
+    else std::for_each(sorted.begin() + begin, sorted.begin() + end, use);
+  }
 
   void append(int64_t begin, int64_t end, Numbers& rows) const {
     rows.resize(rows.size() + end - begin);
-    if (sorted.empty()) std::iota(rows.end() - (end - begin), rows.end(), begin);
-    else std::copy_backward(sorted.begin() + begin, sorted.begin() + end, rows.end());
+    each(begin, end, [to = rows.end() - (end - begin)](int64_t row) mutable { *to++ = row; });
   }
 };
 
