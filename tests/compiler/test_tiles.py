@@ -12,6 +12,7 @@ from equi_export.compiler.indexing.spellings import rows_of
 from equi_export.compiler.tiling.regions import tile_convolutions
 from equi_export.compiler.tracing.rewrites import simplify
 from equi_export.kernels.tiles import PROGRAMS, run_in_tiles
+from tests.nn.layer_cases import convolution
 from tests.own_convolutions import OwnPotential
 from tests.support import assert_matches, subject_of
 from tests.workloads import mace_model
@@ -74,12 +75,14 @@ def test_no_array_has_the_messages_of_all_atoms_or_their_gradients():
     assert not messages & set(widths(module, sizes(module)[1]))
 
 
+@pytest.mark.slow
 def test_the_last_layer_of_a_mace_runs_forward_and_backward_on_each_tile():
     _, module = tiled("mace", True)
     assert len(programs(module)) == 3
     assert [width for width in widths(module, sizes(module)[1]) if width > 32] == [72]  # the first contraction's input
 
 
+@pytest.mark.slow
 def test_no_array_has_the_harmonics_of_all_edges_or_their_gradients():
     _, module = tiled("mace", True)
     assert max(widths(module, sizes(module)[0])) == 3
@@ -101,7 +104,8 @@ def test_a_program_refuses_an_index_or_a_tensor_that_does_not_fit():
 
 
 @pytest.mark.parametrize(
-    ("name", "tabulate"), [("own", False), ("own", True), pytest.param("mace", True, marks=pytest.mark.sanitized)]
+    ("name", "tabulate"),
+    [("own", False), ("own", True), pytest.param("mace", True, marks=[pytest.mark.sanitized, pytest.mark.slow])],
 )
 @given(atoms=st.integers(2, 130), edges=st.integers(0, 2500), threads=st.integers(1, 5), seed=st.integers(0, 9))
 @example(atoms=1, edges=0, threads=2, seed=0)
@@ -117,3 +121,32 @@ def test_tiles_match_for_any_edges_and_threads(name, tabulate, atoms, edges, thr
     ends = (atoms * torch.rand(2, edges) ** 3).long()  # which leaves some atoms with no edge
     inputs = (numbers, ends, 2.5 * torch.randn(edges, 3, dtype=torch.float64), torch.ones(atoms, dtype=torch.bool))
     assert_matches(module(*inputs), list(subject.reference(*inputs).values()), 1e-5 if tabulate else 1e-10)
+
+
+class AroundAConvolution(torch.nn.Module):
+    """Has each kind of operand that a formula takes, and reads its messages both in the tile and at neighbours."""
+
+    def __init__(self):
+        super().__init__()
+        self.harmonics = equi_export.SphericalHarmonics([0, 1, 2])
+        self.product = convolution(equi_export, "3x0e+3x1o", "0e+1o+2e")
+        self.bias = torch.nn.Parameter(torch.randn(self.product.irreps_out.dim))
+
+    def forward(self, x, vectors, weights, senders, receivers):
+        messages = self.product(x, self.harmonics(vectors), weights, senders, None, receivers, x.shape[0])
+        hidden = torch.nn.functional.silu(messages - self.bias) / (2 + (messages * messages).sum(1, keepdim=True))
+        return -hidden * x.mean(), hidden + messages.roll(1, 0), messages[senders]
+
+
+def test_the_ops_around_a_convolution_of_any_module_join_it(float64):
+    model = AroundAConvolution().requires_grad_(False)
+    ends = torch.randint(40, (2, 300))
+    inputs = (torch.randn(40, 12), torch.randn(300, 3), torch.randn(300, model.product.weight_numel), *ends)
+    with equi_export.backend("cpp"):
+        module = subject_of(model, inputs).trace()[0].graph
+    simplify(module)
+    tile_convolutions(module)
+    assert len(programs(module)) == 1
+    assert "silu" not in module.code and "sum" not in module.code
+    with equi_export.backend("aten"):
+        assert_matches(module(*inputs), model(*inputs))

@@ -246,17 +246,12 @@ def _copy_loop_operands(graph: fx.Graph) -> None:
 def _store_operands_once(graph: fx.Graph) -> None:
     """Inductor would compute and store an operand again for each of our kernels that reads it."""
     ours = torch.ops.equi_export
-    kernels = [
-        _KERNEL,
-        _PROGRAM,
-        _OPS.equi_hand_over.default,
-        ours.triton_polynomial.default,
-        ours.triton_multiply_blocks.default,
-    ]
+    kernels = [_KERNEL, _PROGRAM, ours.triton_polynomial.default, ours.triton_multiply_blocks.default]
     for node in list(graph.nodes):
         value = node.meta.get("val")
         readers = [user for user in node.users if user.target in kernels]
-        if len(readers) > 1 and node.op == "call_function" and isinstance(value, Tensor):
+        readers += [user for user in node.users if readers and user.target is _OPS.equi_hand_over.default]
+        if len(readers) > 1 and node.op == "call_function" and isinstance(value, Tensor) and value.ndim in (1, 2):
             # The operand's other readers take the stored one too, or what it was computed from would be kept for them.
             strides = [value.shape[1], 1] if value.ndim == 2 else [1]
             with graph.inserting_after(node):

@@ -15,6 +15,7 @@ from equi_export.kernels.registry import lookup, register
 from equi_export.kernels.schedule import Problem
 from equi_export.polynomial.form import PER_ROW, Slot
 from equi_export.polynomial.weights import is_linear_in
+from equi_export.torch_private.tracing import written_alike
 
 aten = torch.ops.aten
 
@@ -59,8 +60,8 @@ def drop_unread_gradients(graph: fx.Graph, tiling: Tiling) -> None:
 def _unread_columns(value: Any) -> set[int]:
     """Follow a value through sums and products, column by column, to the one kernel that reads it."""
     user: Any = next(iter(value.users)) if len(value.users) == 1 else None
-    if user is not None and user.target in (aten.add.Tensor, aten.mul.Tensor) and width(user) == width(value):
-        return _unread_columns(user)
+    if user is not None and user.target in (aten.add.Tensor, aten.mul.Tensor):
+        return _unread_columns(user) if written_alike(user.meta["val"].shape, value.meta["val"].shape) else set()
     if user is None or user.target is not KERNEL or (polynomial := lookup(user.args[0])).definitions:
         return set()
     operands = [i for i, x in enumerate(user.args[2]) if x is value]
