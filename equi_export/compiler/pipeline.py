@@ -27,7 +27,7 @@ from equi_export.compiler.subject import Subject
 from equi_export.compiler.subjects.flux import flux_subjects
 from equi_export.compiler.subjects.opening import open_subject
 from equi_export.compiler.subjects.potential import PotentialSubject
-from equi_export.compiler.tiling.regions import tile_convolutions
+from equi_export.compiler.tiling.programs import tile_convolutions
 from equi_export.compiler.tracing.rewrites import simplify
 from equi_export.compiler.tracing.trace import Traced
 from equi_export.compiler.verification.first_run import first_run

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import equi_export
 from equi_export.compiler.indexing.spellings import rows_of
-from equi_export.compiler.tiling.regions import tile_convolutions
+from equi_export.compiler.tiling.programs import tile_convolutions
 from equi_export.compiler.tracing.rewrites import simplify
 from equi_export.kernels.tiles import PROGRAMS, run_in_tiles
 from tests.nn.layer_cases import convolution
@@ -138,8 +138,19 @@ class AroundAConvolution(torch.nn.Module):
         return -hidden * x.mean(), hidden + messages.roll(1, 0), messages[senders]
 
 
-def test_the_ops_around_a_convolution_of_any_module_join_it(float64):
-    model = AroundAConvolution().requires_grad_(False)
+class OfOtherEdges(AroundAConvolution):
+    """Each edge takes the harmonics of another, which may lie in any tile."""
+
+    def forward(self, x, vectors, weights, senders, receivers):
+        others = torch.arange(vectors.shape[0]).flip(0)
+        return torch.nn.functional.silu(
+            self.product(x, self.harmonics(vectors), weights, senders, others, receivers, x.shape[0])
+        )
+
+
+@pytest.mark.parametrize("kind", [AroundAConvolution, OfOtherEdges])
+def test_the_ops_around_a_convolution_of_any_module_join_it(kind, float64):
+    model = kind().requires_grad_(False)
     ends = torch.randint(40, (2, 300))
     inputs = (torch.randn(40, 12), torch.randn(300, 3), torch.randn(300, model.product.weight_numel), *ends)
     with equi_export.backend("cpp"):

@@ -6,7 +6,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import equi_export
-from equi_export.compiler.tiling.regions import tile_convolutions
+from equi_export.compiler.tiling.programs import tile_convolutions
 from equi_export.kernels.cpp.compiler import vector_bytes
 from equi_export.kernels.ops import cpp_polynomial
 from equi_export.kernels.registry import lookup, register
