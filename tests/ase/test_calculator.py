@@ -210,7 +210,7 @@ assert len({id(atoms.calc.package) for atoms, _ in results}) == 1
 
 
 def test_dropped_calculators_give_their_memory_back(package):
-    atoms, sizes = perovskite(8), []
+    atoms, sizes = perovskite(12), []
     for _ in range(4):
         calculator = Calculator(package.path)
         for _ in range(2):

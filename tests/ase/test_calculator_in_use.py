@@ -95,7 +95,7 @@ from tests.workloads import perovskite
 from equi_export.ase import Calculator
 
 torch.set_num_threads(1)
-calculator, small, large = Calculator(sys.argv[1]), perovskite(1), perovskite(13)
+calculator, small, large = Calculator(sys.argv[1]), perovskite(1), perovskite(17)
 forces = calculator.get_forces(small)
 for room in (20e6, 300e6):  # the neighbour list fails first, then an allocation inside the package
     resource.setrlimit(resource.RLIMIT_AS, (int(resident_bytes("VmSize") + room), -1))
@@ -111,4 +111,4 @@ for room in (20e6, 300e6):  # the neighbour list fails first, then an allocation
 def test_too_little_memory_is_a_memory_error_that_says_what_to_do(package):
     lines = run_python(WITH_LITTLE_MEMORY, package.path).stdout.splitlines()
     assert len(lines) == 2
-    assert all("10,985 atoms" in line and "tabulate=True" in line for line in lines)
+    assert all("24,565 atoms" in line and "tabulate=True" in line for line in lines)

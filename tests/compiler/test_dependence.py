@@ -97,10 +97,9 @@ class EagerPackage:
         self.module, self.manifest = subject.module, {**manifest, "dtype": "float64", "device": "cpu"}
 
     def _run(self, inputs):
-        return self.module(*inputs)
-
-    def _structured(self, outputs):
-        return outputs
+        outputs = self.module(*inputs)
+        self.manifest["outputs"] = [{"name": name} for name in outputs]
+        return list(outputs.values())
 
 
 def test_structures_of_a_model_that_is_not_local_are_computed_alone():
