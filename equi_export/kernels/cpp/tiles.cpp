@@ -53,20 +53,20 @@ void check(const Program& program, const Tensors& tensors) {
 struct Atoms {
   Order edges;
   Numbers first_visits;  // by atom, and then their end
-  Numbers kinds, order;
+  Numbers order;
 
   // Atoms of one element go together, since they share weights and rows of the table. A program that knows no elements
   // tells them by the first row that they read, if the table is long enough to be of several pairs of elements.
   // Atoms move only within a window, so that neighbours stay near.
   Atoms(const Program& program, const Tensors& tensors)
-      : edges(index_of(tensors, program.receivers), tensors.edges), first_visits(tensors.atoms + 1), kinds(tensors.atoms),
-        order(counting(tensors.atoms)) {
+      : edges(index_of(tensors, program.receivers), tensors.edges), first_visits(tensors.atoms + 1), order(counting(tensors.atoms)) {
     constexpr int64_t WINDOW = 512, MOST_ROWS_OF_A_PAIR = 256;
     const int64_t *receivers = index_of(tensors, program.receivers), *classes = index_of(tensors, program.classes);
     const int64_t* table = index_of(tensors, program.table.addressing);
     const bool has_pairs = table && tensors.bytes[program.table.tensor] > MOST_ROWS_OF_A_PAIR * program.table.row_bytes;
     int64_t visits = 0, *__restrict ends = first_visits.data() + 1;
     edges.each(0, tensors.edges, [&](int64_t edge) { ends[receivers[edge]] = ++visits; });
+    Numbers kinds(tensors.atoms);
     for (int64_t atom = 0; atom < tensors.atoms; ++atom) {
       first_visits[atom + 1] = std::max(first_visits[atom + 1], first_visits[atom]);
       int64_t kind = classes ? classes[atom] : INT64_MAX;
@@ -100,8 +100,7 @@ Cuts cut_into_tiles(const Program& program, const Atoms& atoms, int64_t workers,
     const int64_t atom = atoms.order[i], own_work = atoms.first_visits[atom + 1] - atoms.first_visits[atom] + ATOM_IN_EDGES;
     const int64_t own_share = scatters ? (done + own_work / 2) * workers / work : 0, size = i ? i - cuts.first_atoms.back() : 0;
     done += own_work;
-    const bool is_new_element = i && program.classes != NO_TENSOR && atoms.kinds[atom] != atoms.kinds[atoms.order[i - 1]];
-    if (own_share == share && size < (is_new_element ? most / 2 : most)) continue;
+    if (own_share == share && size < most) continue;
     if (own_share != share || !scatters) cuts.first_tiles.push_back(cuts.first_atoms.size());
     cuts.first_atoms.push_back(i);
     share = own_share;
