@@ -34,6 +34,7 @@ class Dispersion:
         holder = state.get("calculator") or SimpleNamespace(**state)
         self.settings, self.device, self.dtype = state["settings"], holder.device, holder.dtype
 
+    @torch.inference_mode()  # for a small structure, the bookkeeping of torch's ops takes a good part of the time
     def results(self, batch: Sequence[Atoms]) -> list[dict[str, Any]]:
         """Return ASE's results for each structure, and each atom's `virials`."""
         systems = [checked_system(x.numbers, x.positions, x.cell.array, x.pbc.tolist()) for x in batch]

@@ -65,7 +65,8 @@ def _kernel(terms: Terms, dtype: torch.dtype) -> Any:
 def sum_pairs(terms: Terms, layout: Any, own: Tensor, other: Tensor, kinds: Tensor) -> Tensor:
     """Return [atoms, sums] in float64. `own` is [atoms, values], and an atom reads `other[kinds[atom], :, partner]`."""
     sums = own.new_zeros(len(own), len(terms.sums), dtype=torch.float64)
-    floats = (layout.positions, layout.bricks, layout.slots, own, other.index_select(2, layout.owners))
+    of_slots = torch.from_numpy(other.numpy().take(layout.owners.numpy(), 2))  # `index_select` is slow on a last axis
+    floats = (layout.positions, layout.bricks, layout.slots, own, of_slots)
     tensors = (*floats, layout.systems, layout.order, layout.grids, layout.starts, kinds, sums)
     threads = (torch.get_num_threads(), address_of_c_function("torch_parallel_for"))
     words: Any = (len(own), len(layout.owners), *(x.data_ptr() for x in tensors), *threads)
