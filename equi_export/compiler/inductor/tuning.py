@@ -4,9 +4,11 @@ The first form that fits the GPU's registers is chosen by that count alone. Then
 other forms are compiled and timed against it.
 """
 
+import contextlib
+import gc
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -49,7 +51,7 @@ def choose_forms(
     if not heavy:
         return {"kernel_forms": []}
     progress(f"choosing the forms of {len(heavy)} kernels")
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with threads_that_parse(torch.get_num_threads()) as pool:
         list(pool.map(_Convolution.choose_by_count, heavy))
         deadline = time.monotonic() + seconds
         rivals = [(one, form) for form in FORMS for one in heavy if form in one.forms]
@@ -63,6 +65,19 @@ def choose_forms(
         node.update_arg(8, list(convolution.chosen))
     module.recompile()
     return {"kernel_forms": [one.described() for one in heavy]}
+
+
+@contextlib.contextmanager
+def threads_that_parse(count: int) -> Iterator[ThreadPoolExecutor]:
+    """Triton calls `ast.parse`, which fails in Python 3.11.7 if a garbage collection lets another thread in."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with ThreadPoolExecutor(count) as pool:
+            yield pool
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _budget() -> float:
