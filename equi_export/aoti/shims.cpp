@@ -87,6 +87,9 @@ void* data_of(AtenTensorHandle tensor, const Shape& shape, int32_t dtype, std::v
   return get(aoti_torch_get_data_ptr, tensor);
 }
 
+// Where a block product's plan has these numbers.
+enum { PLAN_INPUT_SIZE = 1, PLAN_CLASSES = 3 };
+
 int32_t float_type(int64_t element_bytes) { return element_bytes == 4 ? aoti_torch_dtype_float32() : aoti_torch_dtype_float64(); }
 
 AOTITorchError give(std::vector<Owned>& results, Results outputs) {
@@ -245,9 +248,9 @@ extern "C" AOTITorchError aoti_torch_cpu_multiply_blocks(AtenTensorHandle x, Ate
                                                          AtenTensorHandle plan, int64_t output_size, AtenTensorHandle* output) {
   const int32_t dtype = get(aoti_torch_get_dtype, weights);
   const int64_t* steps = static_cast<const int64_t*>(get(aoti_torch_get_data_ptr, plan));
-  const int64_t rows = shape_of(x).at(0), input_size = steps[1], num_classes = steps[3];  // as in `Plan` of blocks.cpp
+  const int64_t rows = shape_of(x).at(0), input_size = steps[PLAN_INPUT_SIZE];
   std::vector<Owned> copies;
-  const void* of_rows = num_classes > 1 ? data_of(classes, {rows}, aoti_torch_dtype_int64(), copies) : nullptr;
+  const void* of_rows = steps[PLAN_CLASSES] > 1 ? data_of(classes, {rows}, aoti_torch_dtype_int64(), copies) : nullptr;
   Owned result = allocate_result({rows, output_size}, dtype, x);
   multiply_blocks({int64_t(aoti_torch_dtype_element_size(dtype)), rows, data_of(x, {rows, input_size}, dtype, copies),
                    static_cast<const int64_t*>(of_rows), get(aoti_torch_get_data_ptr, weights), steps,

@@ -114,12 +114,9 @@ class Potential(torch.nn.Module):
         self, energies: Tensor, vectors: Tensor, centres: Tensor, neighbours: Tensor, atoms: int
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the gradient of each edge's vector, and any further outputs that the backward pass gives."""
-        return torch.autograd.grad(energies, vectors, ones_for(energies))[0], {}
-
-
-def ones_for(energies: Tensor) -> Tensor:
-    """With `ones_like`, a traced backward pass could not begin before all energies are known."""
-    return torch.ones(energies.shape, dtype=energies.dtype, device=energies.device)
+        # With `ones_like`, a traced backward pass could not begin before all energies are known.
+        ones = torch.ones(energies.shape, dtype=energies.dtype, device=energies.device)
+        return torch.autograd.grad(energies, vectors, ones)[0], {}
 
 
 def _checked(extra: Input, values: Tensor) -> Tensor:

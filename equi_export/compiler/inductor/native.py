@@ -26,6 +26,7 @@ from equi_export.kernels.cpp.compiler import compile_object, link_archive, objec
 from equi_export.kernels.cpp.program import FLAGS, braces
 from equi_export.kernels.cpp.render import RUNTIME_SOURCES, read_sources, render, symbol
 from equi_export.kernels.problems import problem_of
+from equi_export.kernels.schedule import Problem
 from equi_export.torch_private.core import ASSERT_OP
 from equi_export.torch_private.inductor import STORE_OP, compiling_side_by_side, never_reuse_result
 from equi_export.torch_private.tracing import written_alike
@@ -131,7 +132,7 @@ class NativeCode:
         call = Call(*node.args[1:])
         problem = problem_of(node.args[0], call.addressing, node.meta["val"][0].dtype)
         name, inputs, indices = symbol(problem), _names("x", call.inputs), _names("index", call.indices)
-        self.sources[name] = (render(problem), ())
+        self._add_kernels({name: problem})
         self._entry_points.append(f'extern "C" const equi_export::Kernel {name};')
         start = f"call_kernel({name}, {braces(*inputs)}, {braces(*indices)}, rows"
         self._link(node, f"{name}_{len(indices)}", start, inputs | indices, {"rows": call.rows})
@@ -139,11 +140,14 @@ class NativeCode:
     def _link_program(self, node: Any) -> None:
         name, tensors, edges, atoms, _ = node.args
         program, inputs = tiles.PROGRAMS[name], _names("x", tensors)
-        self.sources |= {kernel: (render(problem), ()) for kernel, problem in program.problems.items()}
+        self._add_kernels(program.problems)
         self.sources[name] = (program.source, FLAGS)
         self._entry_points.append(f'extern "C" const equi_export::Program {name};')
         start = f"call_program({name}, {braces(*inputs)}, edges, atoms, {braces(*program.output_sizes)}"
         self._link(node, name, start, inputs, {"edges": edges, "atoms": atoms})
+
+    def _add_kernels(self, problems: dict[str, Problem]) -> None:
+        self.sources |= {name: (render(problem), ()) for name, problem in problems.items() if name not in self.sources}
 
     def _link(self, node: Any, name: str, start: str, tensors: dict[str, Any], sizes: dict[str, Any]) -> None:
         """Give a node an op of its own, since a shim cannot return a list. `start` begins the C++ call in it."""

@@ -175,16 +175,12 @@ class Tile {
       if (sweep_of[row]) sweep_of[row] = rank++ * sweeps / used;
 
     const Numbers by_row = sorted_by(visits, rows, [&](int64_t visit) { return table[edges[visit]]; });
-    // A second counting sort, which keeps the order of the first within each sweep and atom.
-    const auto key = [&](int64_t visit) { return sweep_of[table[edges[visit]]] * count + receivers[visit]; };
-    Numbers next(sweeps * count + 1), sorted_edges(visits), sorted_receivers(visits);
-    for (int64_t visit = 0; visit < visits; ++visit) ++next[key(visit) + 1];
-    std::partial_sum(next.begin(), next.end(), next.begin());
-    for (int64_t visit : by_row) {
-      const int64_t place = next[key(visit)]++;
-      sorted_edges[place] = edges[visit], sorted_receivers[place] = receivers[visit];
+    const auto key = [&](int64_t i) { return sweep_of[table[edges[by_row[i]]]] * count + receivers[by_row[i]]; };
+    const Numbers order = sorted_by(visits, sweeps * count, key);
+    for (Numbers* numbers : {&edges, &receivers}) {
+      const Numbers before = *numbers;
+      for (int64_t i = 0; i < visits; ++i) (*numbers)[i] = before[by_row[order[i]]];
     }
-    edges.swap(sorted_edges), receivers.swap(sorted_receivers);
   }
 
   Numbers atoms, edges;                     // their rows in whole tensors
