@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from hypothesis import example, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 import equi_export
@@ -107,11 +107,13 @@ def test_a_program_refuses_an_index_or_a_tensor_that_does_not_fit():
     ("name", "tabulate"),
     [("own", False), ("own", True), pytest.param("mace", True, marks=[pytest.mark.sanitized, pytest.mark.slow])],
 )
-@given(atoms=st.integers(2, 130), edges=st.integers(0, 2500), threads=st.integers(1, 5), seed=st.integers(0, 9))
+@given(atoms=st.integers(1, 130), edges=st.integers(0, 2500), threads=st.integers(1, 5), seed=st.integers(0, 9))
 @example(atoms=1, edges=0, threads=2, seed=0)
+@example(atoms=3, edges=0, threads=2, seed=0)
 @example(atoms=2, edges=2500, threads=5, seed=0)
 @example(atoms=130, edges=2500, threads=2, seed=0)
 def test_tiles_match_for_any_edges_and_threads(name, tabulate, atoms, edges, threads, seed):
+    assume(atoms > 1 or not edges or name == "own")  # a lone MACE atom's force is 0, so its reference is only rounding
     subject, module = tiled(name, tabulate)
     torch.manual_seed(seed)
     torch.set_num_threads(threads)
